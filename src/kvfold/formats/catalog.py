@@ -1,0 +1,108 @@
+"""The formats by name, and their sizes. Nothing here imports PyTorch."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from kvfold.errors import KvfoldError
+
+PAGE = 64  # tokens in a page
+GROUP = 32  # weights that share a scale
+LANES = 16  # channels are padded to a multiple of this, so that kernels have no tails
+
+
+class Element(IntEnum):
+    """How one number is stored. The values are shared with `csrc/types.h`."""
+
+    F32 = 0
+    BF16 = 1
+    F16 = 2
+    INT8 = 3
+    INT4 = 4
+    FP8_E4M3 = 5
+    FP8_E5M2 = 6
+
+    @property
+    def bits(self) -> int:
+        return (32, 16, 16, 8, 4, 8, 8)[self]
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the stored codes need a scale to become numbers."""
+        return self.bits <= 8
+
+    @property
+    def integer(self) -> bool:
+        return self in (Element.INT8, Element.INT4)
+
+
+@dataclass(frozen=True)
+class KvFormat:
+    """The elements of a sealed page. In latent attention `key` is for `k_pe`, and `value` for `ckv`."""
+
+    name: str
+    key: Element
+    value: Element
+
+    @property
+    def packs(self) -> bool:
+        """False for f16, whose full pages stay as they were written."""
+        return self.key.scaled
+
+    @property
+    def keeps_first_page(self) -> bool:
+        """Whether a sequence's first page stays in f16: four bits are too few for the attention sinks in it."""
+        return Element.INT4 in (self.key, self.value)
+
+
+KV_FORMATS = {
+    format.name: format
+    for format in (
+        KvFormat("f16", Element.F16, Element.F16),
+        KvFormat("int8", Element.INT8, Element.INT8),
+        KvFormat("k8v4", Element.INT8, Element.INT4),
+        KvFormat("int4", Element.INT4, Element.INT4),
+        KvFormat("fp8_e4m3", Element.FP8_E4M3, Element.FP8_E4M3),
+        KvFormat("fp8_e5m2", Element.FP8_E5M2, Element.FP8_E5M2),
+    )
+}
+WEIGHT_FORMATS = {element.name.lower(): element for element in Element if element is not Element.F16}
+
+_IPEX_LLM_NAMES = {
+    "sym_int4": "int4",
+    "asym_int4": "int4",
+    "woq_int4": "int4",
+    "nf4": "int4",
+    "fp4": "int4",
+    "sym_int5": "int8",
+    "asym_int5": "int8",
+    "sym_int8": "int8",
+    "fp8": "fp8_e5m2",
+    "fp16": "bf16",
+}
+
+
+def kv_format(name: str) -> KvFormat:
+    """The cache format that a user named."""
+    if not isinstance(name, str) or name not in KV_FORMATS:
+        raise KvfoldError(f"unknown kv format {name!r}: choose from {', '.join(KV_FORMATS)}")
+    return KV_FORMATS[name]
+
+
+def weight_format(name: str) -> Element:
+    """The weight format that a user named."""
+    if isinstance(name, str) and name in _IPEX_LLM_NAMES:
+        raise KvfoldError(f"weights={name!r} is ipex-llm's name: use {_IPEX_LLM_NAMES[name]!r}")
+    if not isinstance(name, str) or name not in WEIGHT_FORMATS:
+        raise KvfoldError(f"unknown weights format {name!r}: choose from {', '.join(WEIGHT_FORMATS)}")
+    return WEIGHT_FORMATS[name]
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def matrix_bytes(element: Element, rows: int, columns: int) -> int:
+    """The size of a weight matrix's codes and scales."""
+    if not element.scaled:
+        return rows * columns * element.bits // 8
+    return rows * (round_up(columns, GROUP) // GROUP) * (GROUP * element.bits // 8 + 2)

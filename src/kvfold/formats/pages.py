@@ -1,0 +1,103 @@
+"""The page codec: how tokens enter an open page, how it is sealed, and what either form reads back as.
+
+Pages are uint8 [..., bytes], laid out as `layout.py` says. Leading axes (pages, layers, heads) are carried along.
+"""
+
+import torch
+from torch import Tensor
+
+from kvfold.formats.catalog import Element
+from kvfold.formats.layout import PageLayout, Part
+from kvfold.formats.weights import CODE_DTYPES, FP8_TOP, reciprocal
+
+F16_MAX = 65504.0
+TOP_LEVEL = {Element.INT8: 127.5, Element.INT4: 7.5, Element.FP8_E4M3: FP8_TOP, Element.FP8_E5M2: FP8_TOP}
+
+
+def hadamard(x: Tensor, block: int) -> Tensor:
+    """Rotate the last axis by an orthonormal Sylvester Hadamard matrix in each block. It is its own inverse."""
+    span = 1
+    while span < block:
+        a, b = x.unflatten(-1, (-1, 2, span)).unbind(-2)
+        x = torch.stack((a + b, a - b), dim=-2).flatten(-3)
+        span *= 2
+    return x * float(block**-0.5)
+
+
+def open_views(layout: PageLayout, pages: Tensor) -> tuple[Tensor, Tensor]:
+    """Writable f16 views [..., 64, padded dim] of the keys and the values of open pages."""
+    keys, values = (_orient(part, _matrix(part, pages)) for part in layout.open_parts)
+    return keys, values
+
+
+def to_stored(layout: PageLayout, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Float [..., dim] -> f16 [..., padded dim], as an open page holds it: padded, rotated and saturated."""
+    keys, values = (
+        torch.nn.functional.pad(x.float().clamp(-F16_MAX, F16_MAX), (0, part.padded_dim - part.dim))
+        for part, x in zip(layout.open_parts, (keys, values), strict=True)
+    )
+    return keys.half(), hadamard(values, layout.hadamard_block).clamp(-F16_MAX, F16_MAX).half()
+
+
+def seal(layout: PageLayout, pages: Tensor) -> Tensor:
+    """Full open pages [..., open_bytes] -> packed pages [..., packed_bytes]."""
+    pairs = zip(layout.open_parts, layout.packed_parts, strict=True)
+    return torch.cat([_encode(packed, _matrix(source, pages).float()) for source, packed in pairs], dim=-1)
+
+
+def reopen(layout: PageLayout, pages: Tensor) -> Tensor:
+    """Packed pages -> open pages that hold their dequantized numbers."""
+    parts = [_decode(part, pages).clamp(-F16_MAX, F16_MAX).half().flatten(-2) for part in layout.packed_parts]
+    return torch.cat(parts, dim=-1).view(torch.uint8)
+
+
+def read(layout: PageLayout, pages: Tensor, *, packed: bool) -> tuple[Tensor, Tensor]:
+    """The keys and values that pages stand for, each float32 [..., 64, dim]."""
+    parts = layout.packed_parts if packed else layout.open_parts
+    keys, values = (_orient(part, _decode(part, pages)) for part in parts)
+    return keys[..., : layout.key_dim], hadamard(values, layout.hadamard_block)[..., : layout.value_dim]
+
+
+def _orient(part: Part, matrix: Tensor) -> Tensor:
+    """[..., depth, lanes] -> [..., token, channel]."""
+    return matrix.transpose(-1, -2) if part.per_channel else matrix
+
+
+def _matrix(part: Part, pages: Tensor) -> Tensor:
+    """A view [..., depth, lanes] of a part whose codes are floats."""
+    codes = pages[..., part.codes_start : part.end].view(CODE_DTYPES[part.element])
+    return codes.unflatten(-1, (part.depth, part.lanes))
+
+
+def _encode(part: Part, matrix: Tensor) -> Tensor:
+    top = TOP_LEVEL[part.element]
+    low, high = matrix.aminmax(dim=-1, keepdim=True)
+    offsets = ((low + high) * 0.5).half()
+    if not (part.element.integer or part.per_channel):
+        offsets = torch.zeros_like(offsets)  # FP8 is finest near zero, which is where a token's values cluster
+    # The scale is chosen after the offset is rounded, so that it covers the offset's own error.
+    scales = (torch.maximum(high - offsets, offsets - low) / top).half()
+    levels = ((matrix - offsets) * reciprocal(scales)).clamp(-top, top)
+    if part.element is Element.INT8:
+        codes = (levels + top).round().to(torch.uint8).unflatten(-2, (-1, 4)).transpose(-1, -2).flatten(-3)
+    elif part.element is Element.INT4:
+        first, second = (levels + top).round().to(torch.uint8).unflatten(-2, (-1, 2, 4)).unbind(-3)
+        codes = (first | second << 4).transpose(-1, -2).flatten(-3)
+    else:
+        codes = levels.to(CODE_DTYPES[part.element]).flatten(-2)
+    return torch.cat([x.view(torch.uint8) for x in (scales.flatten(-2), offsets.flatten(-2), codes)], dim=-1)
+
+
+def _decode(part: Part, pages: Tensor) -> Tensor:
+    """float32 [..., depth, lanes]."""
+    if part.element.integer:
+        codes = pages[..., part.codes_start : part.end].unflatten(-1, (-1, part.lanes, 4)).transpose(-1, -2)
+        if part.element is Element.INT4:
+            codes = torch.cat((codes & 15, codes >> 4), dim=-2)
+        levels = codes.flatten(-3, -2).float() - TOP_LEVEL[part.element]
+    else:
+        levels = _matrix(part, pages).float()
+    if not part.element.scaled:
+        return levels
+    scales, offsets = pages[..., part.start : part.codes_start].view(torch.float16).float().chunk(2, dim=-1)
+    return levels * scales[..., None] + offsets[..., None]

@@ -1,0 +1,87 @@
+"""Weight formats: symmetric groups of 32 along each row, with an f16 scale a group."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import GROUP, Element
+
+CODE_DTYPES = {
+    Element.F32: torch.float32,
+    Element.BF16: torch.bfloat16,
+    Element.F16: torch.float16,
+    Element.INT8: torch.int8,
+    Element.INT4: torch.uint8,
+    Element.FP8_E4M3: torch.float8_e4m3fn,
+    Element.FP8_E5M2: torch.float8_e5m2,
+}
+# E4M3's largest number. E5M2 uses it too: scaling to its own 57,344 would push f16 scales into underflow.
+FP8_TOP = 448.0
+NOT_FINITE = "the weights hold NaN, infinity or numbers too large to quantize"
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Rows of a matrix in the portable form that converted models store.
+
+    Unscaled elements: `codes` is [rows, columns] and `scales` is None. Scaled ones pad each row with zeros to whole
+    groups: `codes` is [rows, groups * 32] and `scales` is f16 [rows, groups]. int4 has two codes a byte, the even
+    column in the low half, and a code c stands for c - 8.
+    """
+
+    element: Element
+    columns: int
+    codes: Tensor
+    scales: Tensor | None
+
+    def dequantize(self) -> Tensor:
+        """float32 [rows, columns]."""
+        if self.scales is None:
+            return self.codes.float()
+        if self.element is Element.INT4:
+            levels = torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1).float() - 8
+        else:
+            levels = self.codes.float()
+        return (levels.unflatten(1, (-1, GROUP)) * self.scales.float()[..., None]).flatten(1)[:, : self.columns]
+
+
+def split_groups(rows: Tensor) -> Tensor:
+    """[rows, columns] -> float32 [rows, groups, 32], padded with zeros."""
+    return torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+
+
+def nearest_scales(rows: Tensor, element: Element) -> Tensor:
+    """f16 [rows, groups]: the scales that put each group's largest weight on the outermost code."""
+    low, high = split_groups(rows).aminmax(dim=-1)
+    if element is Element.INT4:
+        # The codes reach -8 but only +7, so the scale takes the sign that sends the peak to -8.
+        return (torch.where(high > -low, high, low) / -8).half()
+    return (torch.maximum(high, -low) / (127 if element is Element.INT8 else FP8_TOP)).half()
+
+
+def quantize(rows: Tensor, element: Element, scales: Tensor | None = None) -> Quantized:
+    """Round float [rows, columns] to the nearest codes, under the given f16 `scales` or else `nearest_scales`."""
+    if not element.scaled:
+        if not rows.isfinite().all():
+            raise KvfoldError(NOT_FINITE)
+        return Quantized(element, rows.shape[1], rows.to(CODE_DTYPES[element]), None)
+    if scales is None:
+        scales = nearest_scales(rows, element)
+    if not scales.isfinite().all():
+        raise KvfoldError(NOT_FINITE)
+    levels = (split_groups(rows) * reciprocal(scales)[..., None]).flatten(1)
+    if element is Element.INT4:
+        nibbles = (levels.round().clamp(-8, 7) + 8).to(torch.uint8)
+        codes = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    elif element is Element.INT8:
+        codes = levels.round().clamp(-127, 127).to(torch.int8)
+    else:
+        codes = levels.clamp(-FP8_TOP, FP8_TOP).to(CODE_DTYPES[element])
+    return Quantized(element, rows.shape[1], codes, scales)
+
+
+def reciprocal(scales: Tensor) -> Tensor:
+    """float32 1 / scale, and 0 for a scale of 0."""
+    return torch.where(scales == 0, 0.0, 1 / scales.float())

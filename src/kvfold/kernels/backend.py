@@ -1,0 +1,63 @@
+"""The interface between models and hardware."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kvfold.formats.catalog import Element
+from kvfold.formats.weights import Quantized
+from kvfold.kernels.batch import Batch
+from kvfold.kernels.instructions import Instruction
+from kvfold.kernels.weight import Weight
+
+
+class Program(Protocol):
+    def __call__(self, rows: int, batches: Sequence[Batch] = ()) -> None:
+        """Run the instructions in order over the first `rows` rows of their buffers.
+
+        A long run can be cut short by KeyboardInterrupt. Pages sealed by earlier runs are then unharmed.
+        """
+
+
+class Backend(ABC):
+    """Holds weights, and runs instructions. Safe to call from many threads, but a program's buffers are its own."""
+
+    name: str  # a value of KVFOLD_BACKEND
+    path: str  # the instruction set or the chip, for people to read
+    arithmetic: str  # changes whenever the same inputs could give other bits, so it keys stored pages
+    device: torch.device
+    threads: int
+
+    @abstractmethod
+    def new_weight(self, element: Element, rows: int, columns: int, stack: int = 1) -> Weight:
+        """Room for a weight, to be filled by `write_rows`."""
+
+    @abstractmethod
+    def write_rows(self, weight: Weight, block: Tensor | Quantized, start: int = 0, index: int = 0) -> None:
+        """Fill rows from `start` of matrix `index`. Float [n, columns] rows get `formats.weights.quantize`'s codes.
+
+        `start` is a multiple of `ROW_BLOCK`, and so is n unless the block ends the matrix.
+        """
+
+    @abstractmethod
+    def read_rows(self, weight: Weight, start: int = 0, stop: int | None = None, index: int = 0) -> Quantized:
+        """Rows `start:stop` of matrix `index`, on `device`. `start` is a multiple of `ROW_BLOCK`."""
+
+    @abstractmethod
+    def compile(self, instructions: Sequence[Instruction]) -> Program:
+        """Prepare instructions for many runs. The program keeps their tensors alive."""
+
+    def run(self, instructions: Sequence[Instruction], rows: int, batches: Sequence[Batch] = ()) -> None:
+        """Run instructions once."""
+        self.compile(instructions)(rows, batches)
+
+    def pack(self, matrix: Tensor, element: Element) -> Weight:
+        """A weight from a whole float matrix [rows, columns], or a stack of them."""
+        stack = matrix if matrix.dim() == 3 else matrix[None]
+        weight = self.new_weight(element, stack.shape[1], stack.shape[2], len(stack))
+        for index, rows in enumerate(stack):
+            self.write_rows(weight, rows, index=index)
+        return weight

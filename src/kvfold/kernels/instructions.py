@@ -1,0 +1,158 @@
+"""The instructions that a back end runs. A model is a list of them, recorded once over preallocated buffers.
+
+Buffers are float32 unless a comment says otherwise, and lie on the back end's device. Their first axis T is a
+capacity: a run touches only its first `rows` rows. The last axis is contiguous; others may have any stride, so a slice
+of a wider buffer is a buffer. `group` picks one of the run's batches, and `layer` a layer of that batch's pages.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from kvfold.kernels.weight import Weight
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Embed:
+    """out = the rows of `table` that `ids` name."""
+
+    table: Weight
+    ids: Tensor  # int32 [T]
+    out: Tensor  # [T, columns]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Norm:
+    """RMSNorm over the last axis. `out` may be `x`."""
+
+    x: Tensor  # [T, heads, dim]
+    gain: Tensor  # [dim]
+    eps: float
+    out: Tensor  # [T, heads, dim]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linear:
+    """y = (RMSNorm(x) * input_scale) @ concat(weights).T + bias, where each optional step may be absent.
+
+    `mode` says what becomes of y: "store" sets `out` to it, "add" adds it to `out`, and "gated" takes the weights as
+    (gate, up), of one shape and format, and sets `out` to SiLU(gate's half) * up's half. `out` does not overlap `x`.
+    """
+
+    x: Tensor  # [T, columns]
+    weights: tuple[Weight, ...]  # each in its own format
+    out: Tensor  # [T, all the weights' rows], or half of that when gated
+    mode: Literal["store", "add", "gated"] = "store"
+    bias: Tensor | None = None  # [all the weights' rows]
+    norm_gain: Tensor | None = None  # [columns]
+    norm_eps: float = 0.0
+    input_scale: Tensor | None = None  # [columns], undoes the scaling of calibrated weights
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HeadLinear:
+    """out[:, h] = x[:, h] @ weight[h].T, which is how latent attention absorbs `kv_b_proj`."""
+
+    x: Tensor  # [T, stack, columns]
+    weight: Weight
+    out: Tensor  # [T, stack, rows]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Angles:
+    """cos, sin = gain * cos, sin(position * frequency), with the product taken in float32 as transformers does."""
+
+    positions: Tensor  # int32 [T]
+    frequencies: Tensor  # [pairs]
+    gain: float
+    cos: Tensor  # [T, pairs]
+    sin: Tensor  # [T, pairs]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rope:
+    """Rotate `x` in place. Pair i is channels (i, i + pairs), or (2i, 2i + 1) when `interleaved`."""
+
+    x: Tensor  # [T, heads, 2 * pairs]
+    cos: Tensor  # [T, pairs]
+    sin: Tensor  # [T, pairs]
+    interleaved: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Append:
+    """Write each row to the open page that the batch's `slots` names, as `formats.pages.to_stored` says."""
+
+    keys: Tensor  # [T, kv_heads, key_dim]
+    values: Tensor  # [T, kv_heads, value_dim]
+    layer: int = 0
+    group: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Seal:
+    """Pack the pages in the batch's `seals`, as `formats.pages.seal` says. Their f16 forms stay as they are."""
+
+    layer: int = 0
+    group: int = 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attend:
+    """Attention over a batch's pages. Query head h reads KV head h // (heads / kv_heads).
+
+    score = softcap(scale * (queries . key + latent_queries . value)) + slope * (key position - query position) + mask.
+    A row that sees no key gives zeros, and a log-sum-exp of its sink, or of -inf without one.
+    """
+
+    queries: Tensor  # [T, heads, key_dim]
+    out: Tensor  # [T, heads, value_dim]
+    scale: float
+    layer: int = 0
+    group: int = 0
+    latent_queries: Tensor | None = None  # [T, heads, value_dim], given exactly when the pages are latent
+    causal: bool = True
+    window: int | None = None  # a key is visible if it is fewer than this many positions from the query
+    slopes: Tensor | None = None  # [heads], ALiBi
+    softcap: float | None = None  # s -> softcap * tanh(s / softcap)
+    sinks: Tensor | None = None  # [heads], a score that joins the softmax and has no value
+    mask: Tensor | None = None  # [T, heads, >= longest length], strides may be 0; bool (True is visible) or additive
+    lse: Tensor | None = None  # [T, heads], receives the natural log-sum-exp of the scores, sink included
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Route:
+    """Choose each row's experts from its router logits. Every tie goes to the lowest index.
+
+    Experts are ranked by score + bias. They form `groups` equal runs, each ranked by the sum of its best
+    `group_experts` members, and only the best `top_groups` runs are eligible. A chosen expert's weight is its score
+    without the bias, over the sum of the chosen scores (plus 1e-20) if `normalize`, times `scale`.
+    """
+
+    logits: Tensor  # [T, experts]
+    chosen: Tensor  # int32 [T, k], receives expert indices in ascending order
+    shares: Tensor  # [T, k], receives their weights
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Tensor | None = None  # [experts]
+    groups: int = 1
+    top_groups: int = 1
+    group_experts: int = 1
+    normalize: bool = False
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Experts:
+    """out += share * down[e](SiLU(gate[e](x)) * up[e](x)) for each chosen expert e, in ascending order."""
+
+    x: Tensor  # [T, hidden]
+    gate: Weight  # stacked by expert, as are `up` (in the same format) and `down`
+    up: Weight
+    down: Weight
+    chosen: Tensor  # int32 [T, k]
+    shares: Tensor  # [T, k]
+    out: Tensor  # [T, hidden], does not overlap `x`
+
+
+Instruction = Embed | Norm | Linear | HeadLinear | Angles | Rope | Append | Seal | Attend | Route | Experts

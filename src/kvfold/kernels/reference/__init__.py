@@ -1,0 +1,97 @@
+"""The PyTorch back end: slow, short, and the statement of what each instruction means."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from kvfold.kernels import instructions as ins
+from kvfold.kernels.backend import Program
+from kvfold.kernels.batch import Batch
+from kvfold.kernels.reference import paged
+from kvfold.kernels.reference.routing import route
+from kvfold.kernels.row_major import RowMajorBackend
+from kvfold.kernels.weight import ROW_BLOCK, Weight
+
+_ROWS_AT_ONCE = 2048  # bounds the float copy of a weight
+
+
+class ReferenceBackend(RowMajorBackend):
+    name = "reference"
+    path = "pytorch"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.threads = torch.get_num_threads()
+        self.arithmetic = f"reference-1-{device.type}-{torch.__version__}"
+
+    def compile(self, instructions: Sequence[ins.Instruction]) -> Program:
+        recorded = tuple(instructions)
+
+        def program(rows: int, batches: Sequence[Batch] = ()) -> None:
+            with torch.no_grad():
+                for op in recorded:
+                    self._execute(op, rows, batches)
+
+        return program
+
+    def _execute(self, op: ins.Instruction, n: int, batches: Sequence[Batch]) -> None:
+        match op:
+            case ins.Embed():
+                for row, token in enumerate(op.ids[:n].tolist()):
+                    block = self.read_rows(op.table, token - token % ROW_BLOCK, token + 1)
+                    op.out[row] = block.dequantize()[-1]
+            case ins.Norm():
+                op.out[:n] = _rms_norm(op.x[:n], op.gain, op.eps)
+            case ins.Linear():
+                self._linear(op, n)
+            case ins.HeadLinear():
+                for head in range(op.weight.stack):
+                    op.out[:n, head] = self._multiply(op.x[:n, head], op.weight, head)
+            case ins.Angles():
+                angles = op.positions[:n, None].float() * op.frequencies
+                op.cos[:n], op.sin[:n] = angles.cos() * op.gain, angles.sin() * op.gain
+            case ins.Rope():
+                x, cos, sin = op.x[:n], op.cos[:n, None], op.sin[:n, None]
+                a, b = (x[..., 0::2], x[..., 1::2]) if op.interleaved else x.chunk(2, dim=-1)
+                a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+            case ins.Append():
+                paged.append(op, n, batches[op.group])
+            case ins.Seal():
+                paged.seal(op, batches[op.group])
+            case ins.Attend():
+                paged.attend(op, batches[op.group])
+            case ins.Route():
+                op.chosen[:n], op.shares[:n] = route(op, op.logits[:n])
+            case ins.Experts():
+                self._experts(op, n)
+
+    def _multiply(self, x: Tensor, weight: Weight, index: int = 0) -> Tensor:
+        starts = range(0, weight.rows, _ROWS_AT_ONCE)
+        return torch.cat([x @ self.read_rows(weight, s, s + _ROWS_AT_ONCE, index).dequantize().T for s in starts], 1)
+
+    def _linear(self, op: ins.Linear, n: int) -> None:
+        x = op.x[:n]
+        if op.norm_gain is not None:
+            x = _rms_norm(x, op.norm_gain, op.norm_eps)
+        if op.input_scale is not None:
+            x = x * op.input_scale
+        y = torch.cat([self._multiply(x, weight) for weight in op.weights], dim=1)
+        if op.bias is not None:
+            y += op.bias
+        if op.mode == "gated":
+            gate, up = y.chunk(2, dim=1)
+            y = silu(gate) * up
+        op.out[:n] = op.out[:n] + y if op.mode == "add" else y
+
+    def _experts(self, op: ins.Experts, n: int) -> None:
+        for expert in op.chosen[:n].unique().tolist():
+            rows, ranks = (op.chosen[:n] == expert).nonzero(as_tuple=True)
+            x = op.x[rows]
+            hidden = silu(self._multiply(x, op.gate, expert)) * self._multiply(x, op.up, expert)
+            op.out[rows] += op.shares[rows, ranks, None] * self._multiply(hidden, op.down, expert)
+
+
+def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * gain
