@@ -1,0 +1,35 @@
+"""The command line: a file for each command. Commands import PyTorch inside their bodies, so that help is instant."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from kvfold.cli.info import info
+from kvfold.cli.options import expand_groups
+from kvfold.cli.terminal import note
+from kvfold.errors import KvfoldError
+
+COMMANDS = (info,)
+
+app = typer.Typer(
+    help="Run language models at long context, from a low-bit paged KV cache.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # it would print local variables, and those hold prompts and keys
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in COMMANDS:
+    app.command()(expand_groups(command))
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 1 for bad input, 2 for bad usage and 130 for Ctrl-C."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        try:
+            app(args, prog_name="kvfold")
+        except (KvfoldError, OSError) as error:
+            note(f"error: {error}")
+            sys.exit(1)

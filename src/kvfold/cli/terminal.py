@@ -1,0 +1,55 @@
+"""What commands show besides their results. It all goes to standard error, so that results can be piped."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# Control characters in a model's reply or a file's name could drive the terminal. Tab and newline are text.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+
+
+def printable(text: str) -> str:
+    """The text, with control characters spelled out."""
+    return text.translate(_CONTROLS)
+
+
+def note(message: str) -> None:
+    """Write one line."""
+    print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def size(count: float) -> str:
+    """Bytes, in decimal units."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """Give a callback `(stage, done, total)` that draws a bar for each unfinished stage, if there is a terminal."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    console = Console(stderr=True)
+    bars = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    tasks: dict[str, TaskID] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if done < total and console.is_terminal:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(printable(stage), total=total, completed=done)
+                bars.start()
+            bars.update(tasks[stage], completed=done, total=total)
+        elif stage in tasks:
+            bars.remove_task(tasks.pop(stage))
+            if not tasks:
+                bars.stop()  # frees the line for whatever the command prints next
+
+    try:
+        yield report
+    finally:
+        if tasks:
+            bars.stop()
