@@ -1,0 +1,45 @@
+"""The shape of a model's cache, and what it costs. Nothing here imports PyTorch."""
+
+from dataclasses import dataclass
+
+from kvfold.formats.catalog import PAGE, KvFormat
+from kvfold.formats.layout import PageLayout
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheGroup:
+    """Layers that share a shape and a window, and so one page table. With `latent`, keys are `k_pe` and values `ckv`."""
+
+    layers: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    latent: bool = False
+    window: int | None = None  # a key is visible if it is fewer than this many positions behind the query
+
+    def layout(self, format: KvFormat) -> PageLayout:
+        return PageLayout(format, self.key_dim, self.value_dim, self.latent)
+
+    def slot_bytes(self, format: KvFormat) -> tuple[int, int]:
+        """The size of 64 tokens of all the group's layers: in f16, and packed."""
+        layout, heads = self.layout(format), self.layers * self.kv_heads
+        return heads * layout.open_bytes, heads * layout.packed_bytes
+
+    def first_visible_page(self, position: int) -> int:
+        """The earliest page that a query at `position` reads."""
+        return 0 if self.window is None else max(0, position - self.window + 1) // PAGE
+
+    def peak_slots(self, format: KvFormat, tokens: int) -> tuple[int, int]:
+        """The open and the packed slots that suffice to compute a sequence of `tokens`, a page at a time."""
+        started, full = -(-tokens // PAGE), tokens // PAGE
+        span = started if self.window is None else min(started, -(-(self.window - 1) // PAGE) + 1)
+        if not format.packs:
+            return span, 0
+        if format.keeps_first_page:
+            return min(span, 2), min(span, max(0, full - 1))
+        return min(span, 1), min(span, full)
+
+    def peak_bytes(self, format: KvFormat, tokens: int) -> int:
+        """The least `kv_memory` under which these layers can hold a sequence of `tokens`."""
+        pairs = zip(self.peak_slots(format, tokens), self.slot_bytes(format), strict=True)
+        return sum(count * size for count, size in pairs)
