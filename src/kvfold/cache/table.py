@@ -1,0 +1,203 @@
+"""A sequence's page table, and the batches that kernels read.
+
+One step of a model is `extend` on each table, `plan`, the forward pass, `crop` if tokens were rejected, and `settle`.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from kvfold.cache.arena import Arena
+from kvfold.cache.pool import OPEN, PACKED, Demand, PagePool
+from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import PAGE
+from kvfold.formats.pages import reopen
+from kvfold.kernels.batch import Batch, Indices
+
+_NO_SEALS: Indices = np.empty((0, 2), np.int32)
+
+
+class PageTable:
+    """The slots that hold one sequence's tokens, in each of `groups` (by default, all of the pool's).
+
+    Tables may share slots. A shared or named page is copied before it is written to.
+    """
+
+    def __init__(self, pool: PagePool, groups: Sequence[int] | None = None) -> None:
+        self.pool = pool
+        self.group_ids = tuple(range(len(pool.groups)) if groups is None else groups)
+        self.groups = [pool.groups[index] for index in self.group_ids]
+        self.arenas = [pool.arenas[index] for index in self.group_ids]
+        self.length = 0
+        self.slots: Indices = np.full((len(self.groups), 2, 8), -1, np.int32)  # [group, form, page]
+        self._first = [0] * len(self.groups)  # earlier pages have slid out of the group's window
+        self._settled = 0  # earlier pages have only their lasting form
+
+    def lasting_form(self, page: int) -> int:
+        """The form in which a full page is kept."""
+        format = self.pool.format
+        return PACKED if format.packs and (page or not format.keeps_first_page) else OPEN
+
+    def demand(self, count: int) -> Demand:
+        """The slots that `extend(count)` would take."""
+        demand = Demand()
+        for group, form, _ in self._missing(count):
+            demand[self.arenas[group][form]] += 1
+        return demand
+
+    def peak(self, length: int) -> Demand:
+        """The slots that suffice to compute `length` tokens from nothing, a page at a time."""
+        demand = Demand()
+        for group, arenas in zip(self.groups, self.arenas, strict=True):
+            demand.update(dict(zip(arenas, group.peak_slots(self.pool.format, length), strict=True)))
+        return demand
+
+    def extend(self, count: int) -> None:
+        """Make room for `count` more tokens: f16 pages to append them to, and packed ones for the pages they fill."""
+        for group, form, page in self._missing(count):
+            arena = self.arenas[group][form]
+            self._widen(page + 1)
+            slot, shared = self.pool.take(arena), self.slots.item(group, form, page)
+            if shared >= 0:
+                arena.slots[slot] = arena.slots[shared]
+                self.pool.release(arena, shared)
+            self.slots[group, form, page] = slot
+        self.length += count
+
+    def settle(self, keep: int = 0) -> None:
+        """Give back the f16 copies of packed pages, and pages that have slid out of a window.
+
+        What is needed to `crop` up to `keep` tokens exactly stays.
+        """
+        position = max(0, self.length - keep)
+        for page in range(self._settled, position // PAGE):
+            if self.lasting_form(page) == PACKED:
+                for group in range(len(self.groups)):
+                    self._drop(group, OPEN, page)
+            self._settled = page + 1
+        for group, shape in enumerate(self.groups):
+            for page in range(self._first[group], shape.first_visible_page(position)):
+                self._drop(group, self.lasting_form(page), page, evict_first=True)
+                self._first[group] = page + 1
+
+    def crop(self, length: int) -> None:
+        """Forget the tokens from `length` on. A page that has lost its f16 copy reopens from its dequantized values."""
+        if length >= self.length:
+            return
+        for group, shape in enumerate(self.groups):
+            if length and shape.first_visible_page(length) < self._first[group]:
+                raise KvfoldError(
+                    f"cannot crop the cache from {self.length} tokens to {length}: "
+                    f"the tokens before that have left the attention window of {shape.window}"
+                )
+        # Later pages are let go first, so that they are evicted first: a page is of no use without those before it.
+        for page in reversed(range(-(-length // PAGE), -(-self.length // PAGE))):
+            for group in range(len(self.groups)):
+                self._drop(group, OPEN, page)
+                self._drop(group, PACKED, page)
+        if length % PAGE:
+            for group in range(len(self.groups)):
+                self._unseal(group, length // PAGE)
+        self.length = length
+        self._settled = min(self._settled, length // PAGE)
+        self._first = [min(first, length // PAGE) for first in self._first]
+
+    def release(self) -> None:
+        """Give every page back. The table is then empty, and can be used again."""
+        self.crop(0)
+
+    def fork(self) -> "PageTable":
+        """A table of the same tokens. No page is copied until one of the two writes to it."""
+        twin = PageTable(self.pool, self.group_ids)
+        twin.length, twin.slots = self.length, self.slots.copy()
+        twin._first, twin._settled = self._first.copy(), self._settled
+        for arena, slot in self.references():
+            self.pool.share(arena, slot)
+        return twin
+
+    def start_at(self, pages: int) -> None:
+        """Make an empty table `pages` long. The caller then `adopt`s each page that the next token can see."""
+        self._widen(pages)
+        self.length, self._settled = pages * PAGE, pages
+        self._first = [shape.first_visible_page(self.length) for shape in self.groups]
+
+    def adopt(self, group: int, page: int, slot: int) -> None:
+        """Make `slot` the lasting form of a full page. The table takes over one of the caller's references."""
+        form = self.lasting_form(page)
+        self._drop(group, form, page)
+        self.slots[group, form, page] = slot
+
+    def references(self) -> Iterator[tuple[Arena, int]]:
+        """Every slot that the table holds."""
+        for arenas, rows in zip(self.arenas, self.slots, strict=True):
+            for arena, row in zip(arenas, rows, strict=True):
+                yield from ((arena, slot) for slot in row[row >= 0].tolist())
+
+    def _missing(self, count: int) -> list[tuple[int, int, int]]:
+        """The (group, form, page) of each slot that `count` more tokens need."""
+        page, offset = divmod(self.length, PAGE)
+        missing = []
+        if offset and count:
+            for group, (arena, _) in enumerate(self.arenas):
+                slot = self.slots.item(group, OPEN, page)
+                if arena.references[slot] > 1 or slot in arena.names:
+                    missing.append((group, OPEN, page))
+            if offset + count < PAGE:
+                return missing
+        end, groups = self.length + count, range(len(self.groups))
+        started = range(page + bool(offset), -(-end // PAGE))
+        sealed = [full for full in range(page, end // PAGE) if self.lasting_form(full) == PACKED]
+        missing += [(group, OPEN, new) for group in groups for new in started]
+        return missing + [(group, PACKED, full) for group in groups for full in sealed]
+
+    def _unseal(self, group: int, page: int) -> None:
+        opened, packed = self.arenas[group]
+        if self.slots[group, OPEN, page] < 0:
+            self.slots[group, OPEN, page] = slot = self.pool.take(opened)
+            source = packed.slots[self.slots.item(group, PACKED, page)]
+            opened.slots[slot] = reopen(self.groups[group].layout(self.pool.format), source)
+        self._drop(group, PACKED, page)
+
+    def _drop(self, group: int, form: int, page: int, *, evict_first: bool = False) -> None:
+        slot = self.slots.item(group, form, page)
+        if slot >= 0:
+            self.slots[group, form, page] = -1
+            self.pool.release(self.arenas[group][form], slot, evict_first=evict_first)
+
+    def _widen(self, pages: int) -> None:
+        if pages > self.slots.shape[2]:
+            self.slots = np.pad(self.slots, ((0, 0), (0, 0), (0, pages)), constant_values=-1)
+
+
+def plan(tables: Sequence[PageTable], counts: Sequence[int]) -> list[Batch]:
+    """One batch a group, for a step that computes the last `counts[s]` tokens of each `tables[s]`.
+
+    The tables share a pool and groups, and have just been extended by those counts.
+    """
+    lengths = [table.length for table in tables]
+    width = max(1, -(-max(lengths) // PAGE))
+    slots = np.full((len(tables[0].groups), 2, len(tables), width), -1, np.int32)
+    for sequence, table in enumerate(tables):
+        own = table.slots[:, :, :width]
+        slots[:, :, sequence, : own.shape[2]] = own
+    starts = np.array([0, *accumulate(counts)], np.int32)
+    ends = np.array(lengths, np.int32)
+    batches = []
+    for group, index in enumerate(tables[0].group_ids):
+        opened, packed = slots[group, OPEN], slots[group, PACKED]
+        appends: list[int] = []
+        seals = []
+        for sequence, length in enumerate(lengths):
+            position = length - counts[sequence]
+            while position < length:
+                page, offset = divmod(position, PAGE)
+                slot, size = opened.item(sequence, page), min(PAGE - offset, length - position)
+                appends += range(slot * PAGE + offset, slot * PAGE + offset + size)
+                if offset + size == PAGE and (target := packed.item(sequence, page)) >= 0:
+                    seals.append((slot, target))
+                position += size
+        sealing = np.array(seals, np.int32) if seals else _NO_SEALS
+        pages = tables[0].pool.pages[index]
+        batches.append(Batch(pages, starts, ends, opened, packed, np.array(appends, np.int32), sealing))
+    return batches
