@@ -1,0 +1,80 @@
+"""Routing, and the experts' MLPs."""
+
+import pytest
+import torch
+
+from kvfold.formats.catalog import Element
+from kvfold.kernels.instructions import Experts, Route
+from tests.kernels import oracle
+from tests.kernels.rig import assert_close, dense_and_strided, every_weight_format, heavy, linear_error
+
+ROUTERS = {
+    "one_expert": (1, 1, {}),
+    "all_experts": (5, 5, {"scale": 0.5}),
+    "greedy": (64, 6, {}),
+    "normalized": (7, 2, {"normalize": True}),
+    "sigmoid": (19, 3, {"scoring": "sigmoid"}),
+    "deepseek_v2": (160, 6, {"groups": 8, "top_groups": 3, "scale": 16.0}),
+    "deepseek_v3": (
+        256,
+        8,
+        {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "group_experts": 2, "normalize": True, "scale": 2.5},
+    ),
+}
+
+
+def check_route(rig, logits, k, bias=None, **options):
+    chosen, shares = rig.output(len(logits), k, dtype=torch.int32), rig.output(len(logits), k)
+    on_device = None if bias is None else rig.constant(bias)
+    rig.run([Route(logits=rig.input(logits), chosen=chosen, shares=shares, bias=on_device, **options)], len(logits))
+    experts, weights = zip(*(oracle.route(row, k, bias=bias, **options) for row in logits), strict=True)
+    assert chosen.tolist() == list(experts)
+    assert_close(shares, torch.tensor(weights))
+
+
+@dense_and_strided
+@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("biased", [False, True])
+def test_route(rig, router, biased):
+    experts, k, options = ROUTERS[router]
+    bias = 0.2 * torch.randn(experts) - 1 if biased else None  # ranks below zero must still beat excluded groups
+    check_route(rig, torch.randn(6, experts), k, bias, **options)
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_ties_go_to_the_lowest_index(rig, router):
+    experts, k, options = ROUTERS[router]
+    logits = torch.randint(0, 2, (6, experts)).float()
+    logits[0] = 0
+    check_route(rig, logits, k, **options)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_route_with_huge_logits(rig, scoring):
+    check_route(rig, torch.tensor([[-500.0, 500.0, -900.0, 499.0]]), 2, scoring=scoring, normalize=True)
+
+
+def check_experts(rig, element, down_element, tokens, experts, k, hidden=70, inner=40):
+    x, before, shares = torch.randn(tokens, hidden), 0.1 * torch.randn(tokens, hidden), 0.2 + torch.rand(tokens, k)
+    gate, up = torch.randn(2, experts, inner, hidden) / hidden**0.5
+    down = torch.randn(experts, hidden, inner) / inner**0.5
+    chosen = torch.rand(tokens, experts).argsort()[:, :k].sort().values.int()
+    matrices = {"gate": (gate, element), "up": (up, element), "down": (down, down_element)}
+    weights, out = {name: rig.weight(*pair) for name, pair in matrices.items()}, rig.inout(before)
+    rig.run([Experts(x=rig.input(x), chosen=rig.input(chosen), shares=rig.input(shares), out=out, **weights)], tokens)
+    gate, up, down = (oracle.stored(*pair) for pair in matrices.values())
+    every = (oracle.silu(x.double() @ gate.mT) * (x.double() @ up.mT)) @ down.mT
+    expected = before + (shares[..., None] * every[chosen, torch.arange(tokens)[:, None]]).sum(dim=1)
+    assert_close(out, expected, 2 * max(linear_error(rig.backend, each) for each in (element, down_element)))
+
+
+@every_weight_format
+@pytest.mark.parametrize(("tokens", "experts", "k"), [(1, 5, 2), (7, 3, 3), heavy(90, 12, 4)])
+@pytest.mark.parametrize("rig", ["strided"], indirect=True)
+def test_experts(rig, element, tokens, experts, k):
+    check_experts(rig, element, element, tokens, experts, k)
+
+
+@pytest.mark.parametrize(("element", "down_element"), [(Element.INT4, Element.F32), (Element.BF16, Element.INT8)])
+def test_the_down_projection_has_its_own_format(rig, element, down_element):
+    check_experts(rig, element, down_element, 5, 4, 2, hidden=64, inner=96)
