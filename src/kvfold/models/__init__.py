@@ -1,0 +1,33 @@
+"""Models: their specs, checkpoints and tokenizers, and the one decoder that runs every family."""
+
+from kvfold.models.builder import build_model, requantize
+from kvfold.models.converted import open_converted, save_converted
+from kvfold.models.decoder import Decoder
+from kvfold.models.families import FAMILIES, parse_spec
+from kvfold.models.inventory import weight_bytes
+from kvfold.models.loader import load_model, read_spec
+from kvfold.models.matrix import Matrix, pack_matrix
+from kvfold.models.model import Model
+from kvfold.models.source import Progress
+from kvfold.models.spec import ModelSpec
+from kvfold.models.tokenizer import Tokenizer, load_tokenizer
+
+__all__ = [
+    "FAMILIES",
+    "Decoder",
+    "Matrix",
+    "Model",
+    "ModelSpec",
+    "Progress",
+    "Tokenizer",
+    "build_model",
+    "load_model",
+    "load_tokenizer",
+    "open_converted",
+    "pack_matrix",
+    "parse_spec",
+    "read_spec",
+    "requantize",
+    "save_converted",
+    "weight_bytes",
+]

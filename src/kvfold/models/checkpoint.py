@@ -1,0 +1,61 @@
+"""A published checkpoint's tensors, as views of its mapped files."""
+
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvfold.errors import KvfoldError
+from kvfold.models.source import shard_map
+
+
+def checkpoint_files(entry: Path) -> list[Path]:
+    """The files that hold the weights, given the only one or their index."""
+    if entry.suffix != ".json":
+        return [entry]
+    files = [entry.with_name(name) for name in sorted(set(shard_map(entry).values()))]
+    for file in files:
+        if not file.is_file():
+            raise KvfoldError(f"{file} is missing, though {entry.name} lists it")
+    return files
+
+
+def read_checkpoint(entry: Path) -> dict[str, Tensor]:
+    """Every tensor, by name. Where there is an index, it alone says which file a tensor comes from."""
+    shards = {file.name: _read_file(file) for file in checkpoint_files(entry)}
+    if entry.suffix != ".json":
+        return shards[entry.name]
+    tensors = {}
+    for name, file in shard_map(entry).items():
+        if name not in shards[file]:
+            raise KvfoldError(f"{entry.with_name(file)} lacks {name}, though {entry.name} places it there")
+        tensors[name] = shards[file][name]
+    return tensors
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors and its metadata."""
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise _damaged(path, error) from error
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return read_safetensors(path)[0]
+    try:
+        # Files from before PyTorch 1.6 are not archives, and cannot be mapped.
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # unpickling a damaged file can raise anything
+        raise _damaged(path, "it does not unpickle to plain tensors") from error
+    if not isinstance(tensors, dict):
+        raise _damaged(path, "it is not a state dict")
+    return {name: value for name, value in tensors.items() if isinstance(name, str) and isinstance(value, Tensor)}
+
+
+def _damaged(path: Path, reason: object) -> KvfoldError:
+    return KvfoldError(f"cannot read {path}, which may be damaged or cut off: {reason}")

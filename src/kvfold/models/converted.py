@@ -1,0 +1,115 @@
+"""A converted model's folder: config.json, the tokenizer's files, and the weights as `container.py` stores them."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import WEIGHT_FORMATS
+from kvfold.kernels.backend import Backend
+from kvfold.models.config import Config, read_json
+from kvfold.models.container import VERSION, check_version, read_container, write_container
+from kvfold.models.matrix import Matrix
+from kvfold.models.source import CONFIG, CONVERTED, TOKENIZER_FILES, WEIGHT_FILES, ModelFolder, Progress, Source
+
+_SECTION = "quantization_config"
+_METHOD = "kvfold"
+
+
+def saved_format(config: Config) -> str | None:
+    """The format that a converted model was saved in, or None for float weights. Other quantizations are errors."""
+    if not (config.has(_SECTION) or config.has("quantization") or config.has("bigdl_transformers_low_bit")):
+        return None
+    section = config.section(_SECTION)
+    method = section.fields.get("quant_method")
+    if method != _METHOD:
+        method = method or ("ipex-llm" if config.has("bigdl_transformers_low_bit") else None)
+        method = method or ("MLX" if config.has("quantization") else "bitsandbytes or an unnamed scheme")
+        raise KvfoldError(
+            f"this checkpoint is quantized with {method}, which kvfold does not read: "
+            "use the float or bfloat16 model that it was made from, with weights='int4' or 'int8'"
+        )
+    check_version(section.size("version"), "this model")
+    if not section.has("weights"):
+        raise KvfoldError(f"{section.origin} lacks weights")
+    return str(section.choice("weights", *WEIGHT_FORMATS))
+
+
+def check_destination(folder: Source) -> Path:
+    """Refuse a folder that saving would harm. One that holds an earlier converted model is fine."""
+    path = Path(os.path.expanduser(folder))
+    if path.exists() and not path.is_dir():
+        raise KvfoldError(f"{folder} is a file: a converted model is a folder")
+    config = Config(read_json(path / CONFIG, optional=True))
+    foreign = [name for name in WEIGHT_FILES if (path / name).exists()]
+    if (path / CONFIG).exists() and config.section(_SECTION).fields.get("quant_method") != _METHOD:
+        foreign.append(CONFIG)
+    if foreign:
+        raise KvfoldError(f"{folder} already has a {foreign[0]} that kvfold did not write: choose another folder")
+    return path
+
+
+def save_converted(
+    folder: Source,
+    tensors: Mapping[str, Matrix | Tensor],
+    *,
+    config: Mapping[str, Any],
+    weights: str,
+    backend: Backend,
+    files: Mapping[str, bytes] | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Save any model's tensors, with other `files` by name. No file is in place until all are safely written."""
+    path = check_destination(folder).resolve()
+    marked = {**config, _SECTION: {"quant_method": _METHOD, "version": VERSION, "weights": weights}}
+    small = {**(files or {}), CONFIG: json.dumps(marked, indent=2).encode() + b"\n"}
+    existing = path.is_dir()
+    staging = (path if existing else path.parent) / f".kvfold-{uuid.uuid4().hex}.partial"
+    try:
+        staging.mkdir(parents=True)
+        write_container(staging / CONVERTED, tensors, backend, progress)
+        for name, content in small.items():
+            (staging / name).parent.mkdir(exist_ok=True)
+            with open(staging / name, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        if existing:
+            _move_in(staging, path, list(small))
+        else:
+            staging.rename(path)
+    except OSError as error:
+        raise KvfoldError(f"cannot write {folder}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def open_converted(
+    source: Source, *, backend: Backend, revision: str | None = None, progress: Progress | None = None
+) -> tuple[dict[str, Any], str, dict[str, Matrix | Tensor]]:
+    """What `save_converted` was given: the config, the format's name and the tensors. Plain ones are mapped."""
+    folder = ModelFolder(source, revision, progress)
+    config = folder.config()
+    weights = saved_format(Config(config))
+    if weights is None:
+        raise KvfoldError(f"{source} is not a converted model: make one with `kvfold convert` or save_low_bit")
+    del config[_SECTION]
+    return config, weights, read_container(folder.fetch_weights(converted=True), backend, progress)
+
+
+def _move_in(staging: Path, path: Path, small: list[str]) -> None:
+    """A folder cannot be swapped in one step. The weights go last, so a crash never pairs them with another's files."""
+    if (path / CONVERTED).exists():
+        (path / CONVERTED).rename(staging / "replaced")
+        if not set(small).isdisjoint(TOKENIZER_FILES):
+            for name in TOKENIZER_FILES:
+                (path / name).unlink(missing_ok=True)
+    for name in (*small, CONVERTED):
+        (path / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(path / name)

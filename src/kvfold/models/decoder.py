@@ -1,0 +1,130 @@
+"""The decoder: a step is one program over preallocated buffers, and the head is another, for the rows sampled."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvfold.errors import KvfoldError
+from kvfold.kernels.backend import Program
+from kvfold.kernels.batch import Batch
+from kvfold.models.model import Model
+from kvfold.models.recorder import Recorder
+
+Ints = Sequence[int] | NDArray[np.integer[Any]]
+
+
+class Decoder:
+    """Runs steps of up to `max_rows` tokens, one step at a time. Results are views that the next call overwrites."""
+
+    def __init__(self, model: Model, max_rows: int) -> None:
+        self.model, self.max_rows = model, max_rows
+        self._recorder = Recorder(model, max_rows)
+        self._layers = list(self._recorder.layers())
+        self._step = model.backend.compile([self._recorder.embedding(), *self._layers])
+        self._ids, self._positions = _Input(self._recorder.ids), _Input(self._recorder.positions)
+        self._rows = 0
+        self._head = _Head(model, self._recorder.hidden, 1)
+
+    def forward(self, token_ids: Ints, positions: Ints, batches: Sequence[Batch]) -> None:
+        """Run tokens through the layers, adding them to the cache. `batches` has one batch for each cache group."""
+        ids, vocab = np.asarray(token_ids), self.model.spec.vocab
+        self._begin(len(ids), positions)
+        if ids.min() < 0 or ids.max() >= vocab:
+            raise KvfoldError(f"token id {ids[(ids < 0) | (ids >= vocab)][0]} is outside the vocabulary of {vocab:,}")
+        self._ids.write(ids)
+        self._step(self._rows, batches)
+
+    def forward_embeddings(self, embeddings: Tensor, positions: Ints, batches: Sequence[Batch]) -> None:
+        """As `forward`, from float [rows, hidden] in place of the embedding's rows."""
+        if embeddings.shape[1:] != (self.model.spec.hidden,):
+            raise KvfoldError(f"embeddings must be [rows, {self.model.spec.hidden}], not {list(embeddings.shape)}")
+        self._begin(len(embeddings), positions)
+        self._recorder.hidden[: self._rows] = embeddings.detach()
+        self._step_from_embeddings(self._rows, batches)
+
+    @property
+    def residual(self) -> Tensor:
+        """float32 [rows, hidden]: the last step's output, before the final norm."""
+        return self._recorder.hidden[: self._rows]
+
+    def hidden_states(self, rows: Ints) -> Tensor:
+        """float32 [len(rows), hidden]: those rows of the last step, after the final norm."""
+        return self._select(rows).hidden_states(len(rows))
+
+    def logits(self, rows: Ints) -> Tensor:
+        """float32 [len(rows), vocab] for those rows of the last step."""
+        return self._select(rows).logits(len(rows))
+
+    @cached_property
+    def _step_from_embeddings(self) -> Program:
+        return self.model.backend.compile(self._layers)
+
+    def _begin(self, rows: int, positions: Ints) -> None:
+        if not 0 < rows == len(positions) <= self.max_rows:
+            raise KvfoldError(
+                f"a step takes 1 to {self.max_rows} tokens, each with a position, not {rows} and {len(positions)}"
+            )
+        self._rows = rows
+        self._positions.write(positions)
+
+    def _select(self, rows: Ints) -> "_Head":
+        if len(rows) > self._head.capacity:  # on a GPU, logits for all of `max_rows` would take real memory
+            self._head = _Head(self.model, self._recorder.hidden, 1 << (len(rows) - 1).bit_length())
+        self._head.gather(rows, self._rows)
+        return self._head
+
+
+class _Input:
+    """An int32 buffer that is filled through numpy, which is several times quicker than PyTorch at this size."""
+
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+        self._array = buffer.numpy() if buffer.is_cpu else None
+
+    def write(self, values: Ints) -> None:
+        if self._array is None:
+            self._buffer[: len(values)].copy_(_pinned(values), non_blocking=True)
+        else:
+            self._array[: len(values)] = values
+
+
+def _pinned(values: Ints) -> Tensor:
+    """A copy to a GPU from ordinary memory would wait for all the work queued before it."""
+    return torch.from_numpy(np.array(values, np.int32)).pin_memory()
+
+
+class _Head:
+    """The final norm and the output head, for up to `capacity` rows picked from a step's residual stream."""
+
+    def __init__(self, model: Model, residual: Tensor, capacity: int) -> None:
+        recorder = Recorder(model, capacity)
+        self.capacity = capacity
+        self._residual, self._picked = residual, recorder.hidden
+        self._arrays = (residual.numpy(), self._picked.numpy()) if residual.is_cpu else None
+        self._normed = recorder.buffer("normed", model.spec.hidden)
+        self._logits = recorder.buffer("logits", model.spec.vocab)
+        self._norm = model.backend.compile([recorder.final_norm(self._normed)])
+        self._project = model.backend.compile([recorder.head(self._logits)])
+
+    def gather(self, rows: Ints, available: int) -> None:
+        if self._arrays is None:
+            indices = _pinned(rows).to(self._residual.device, non_blocking=True)
+            self._picked[: len(rows)] = self._residual[:available][indices]
+        else:  # PyTorch would wake its threads, to fight with ours
+            residual, picked = self._arrays
+            picked[: len(rows)] = residual[:available][np.asarray(rows, np.intp)]
+
+    def hidden_states(self, count: int) -> Tensor:
+        if count:
+            self._norm(count)
+        return self._normed[:count]
+
+    def logits(self, count: int) -> Tensor:
+        if count:
+            self._project(count)
+        return self._logits[:count]

@@ -1,0 +1,35 @@
+"""The families. Each file, named after its `model_type`, turns that family's config.json into a `ModelSpec`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kvfold.errors import KvfoldError
+from kvfold.models.config import Config
+from kvfold.models.converted import saved_format
+from kvfold.models.families import baichuan, deepseek_v2, deepseek_v3, llama, mistral, qwen2, qwen3, qwen3_moe
+from kvfold.models.spec import ModelSpec
+
+FAMILIES: Mapping[str, Callable[[Config], ModelSpec]] = {
+    "baichuan": baichuan.read,
+    "deepseek_v2": deepseek_v2.read,
+    "deepseek_v3": deepseek_v3.read,
+    "llama": llama.read,
+    "mistral": mistral.read,
+    "qwen2": qwen2.read,
+    "qwen3": qwen3.read,
+    "qwen3_moe": qwen3_moe.read,
+}
+
+
+def parse_spec(fields: Mapping[str, Any]) -> ModelSpec:
+    """The spec for the contents of a config.json, or of a transformers config's `to_dict()`."""
+    config = Config(fields)
+    family = fields.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise KvfoldError(
+            f"kvfold's decoder does not run model_type {family!r}, only {', '.join(FAMILIES)}; "
+            "load any other model with transformers and pass it to kvfold.optimize"
+        )
+    saved_weights = saved_format(config)
+    return replace(FAMILIES[family](config), saved_weights=saved_weights)

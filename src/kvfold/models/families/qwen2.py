@@ -1,0 +1,22 @@
+"""Qwen2 and Qwen2.5: biases on Q, K and V, and an optional window on the later layers."""
+
+from kvfold.models.config import Config
+from kvfold.models.families.common import read_attention, read_decoder, read_windows
+from kvfold.models.spec import ModelSpec
+
+
+def read(config: Config) -> ModelSpec:
+    config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=32)
+    config.choice("dual_chunk_attention_config", None)
+    return read_decoder(config, read_attention(config, qkv_bias=True), windows=later_windows(config))
+
+
+def window(config: Config) -> int | None:
+    """Published configs all state a window, and switch it off."""
+    if not config.flag("use_sliding_window"):
+        return None
+    return config.with_defaults(sliding_window=4096).optional_size("sliding_window")
+
+
+def later_windows(config: Config) -> tuple[int | None, ...]:
+    return read_windows(config, window(config), config.size("max_window_layers", 28, least=0))

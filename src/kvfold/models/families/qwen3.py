@@ -1,0 +1,13 @@
+"""Qwen3: RMSNorm on each head's queries and keys."""
+
+from kvfold.models.config import Config
+from kvfold.models.families import qwen2
+from kvfold.models.families.common import read_attention, read_decoder
+from kvfold.models.spec import ModelSpec
+
+
+def read(config: Config) -> ModelSpec:
+    config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=32, head_dim=128)
+    bias = config.flag("attention_bias")
+    attention = read_attention(config, qkv_bias=bias, out_bias=bias, qk_norm=True)
+    return read_decoder(config, attention, windows=qwen2.later_windows(config))

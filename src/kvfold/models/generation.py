@@ -1,0 +1,46 @@
+"""What a model's publisher says about generating with it."""
+
+import warnings
+
+from kvfold.models.config import Config
+
+# Fields that would change the text under transformers, each with the value at which it does nothing.
+_NOT_APPLIED: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+}
+
+
+def eos_ids(config: Config, generation: Config, vocab: int) -> frozenset[int]:
+    ids = config.indices("eos_token_id") + generation.indices("eos_token_id")
+    return frozenset(token for token in ids if 0 <= token < vocab)
+
+
+def sampling_defaults(generation: Config) -> dict[str, float]:
+    """By the names of `LLM.generate`'s options. Without `do_sample` the temperature is 0, as in transformers."""
+    for name, neutral in _NOT_APPLIED.items():
+        if generation.has(name) and generation.fields[name] != neutral:
+            warnings.warn(str(generation.error(name, "kvfold generates without it")), stacklevel=2)
+    sampled = generation.flag("do_sample")
+    defaults = {"temperature": generation.number("temperature", 1.0, may_be_zero=True) if sampled else 0.0}
+    for name in ("top_p", "min_p", "repetition_penalty"):
+        if generation.has(name):
+            defaults[name] = generation.number(name, may_be_zero=name == "min_p")
+    if generation.has("top_k") and (top_k := generation.size("top_k", least=-1)) > 0:
+        defaults["top_k"] = top_k
+    if generation.has("max_new_tokens"):
+        defaults["max_tokens"] = generation.size("max_new_tokens")
+    return defaults

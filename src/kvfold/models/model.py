@@ -1,0 +1,63 @@
+"""A model whose weights a back end holds."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from kvfold.kernels.backend import Backend
+from kvfold.kernels.weight import Weight
+from kvfold.models.fingerprint import Stamp, fingerprint
+from kvfold.models.matrix import Matrix
+from kvfold.models.spec import ModelSpec
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model:
+    """Read-only, so any number of decoders can share one."""
+
+    spec: ModelSpec
+    config: Mapping[str, Any] = field(repr=False)  # the fields that `spec` was read from
+    backend: Backend
+    weights: str  # the format's name
+    # By checkpoint name. Vectors are float32. A tied head is absent, and `kv_b_proj` is just as it was given.
+    tensors: Mapping[str, Matrix | Tensor] = field(repr=False)
+    absorbed: Mapping[str, tuple[Weight, Weight]] = field(repr=False)  # for each `kv_b_proj`: W_UK transposed, and W_UV
+    eos_ids: frozenset[int] = frozenset()  # of the config and the generation config; the tokenizer may have another
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    stamps: tuple[Stamp, ...] = ()  # of the files, if they alone determine the weights
+
+    def matrix(self, name: str) -> Matrix:
+        matrix = self.tensors[name]
+        assert isinstance(matrix, Matrix)
+        return matrix
+
+    def vector(self, name: str) -> Tensor:
+        vector = self.tensors[name]
+        assert isinstance(vector, Tensor)
+        return vector
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hex digest that changes with any weight, its format, or any config field that affects the logits."""
+        packed = [part for item in self.tensors.values() if isinstance(item, Matrix) for part in item.parts]
+        formats = "".join(str(int(part.element)) for part in packed)
+        description = f"{self.spec!r} {formats} {self.backend.arithmetic}"
+        return fingerprint(description, self._buffers(), self.stamps)
+
+    def _buffers(self) -> Iterator[Tensor]:
+        for name, item in self.tensors.items():
+            if name in self.absorbed:
+                yield from (weight.data for weight in self.absorbed[name])
+            elif isinstance(item, Matrix):
+                yield from (part.data for part in item.parts)
+                if item.input_scale is not None:
+                    yield item.input_scale
+            else:
+                yield item

@@ -1,0 +1,108 @@
+"""Rotary positions and their scalings, with the same float32 rounding as transformers."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvfold.models.config import Config
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Pairs that turn fewer than `slow` times in the trained context are slowed; more than `fast` times, left alone."""
+
+    factor: float
+    trained_context: int
+    slow: float
+    fast: float
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """As Llama 3's, but the blend between `slow` and `fast` is linear in the pair's index."""
+
+    factor: float
+    trained_context: int
+    slow: float
+    fast: float
+    truncate: bool
+
+
+@dataclass(frozen=True)
+class Rope:
+    dim: int
+    theta: float
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    gain: float = 1.0  # multiplies cos and sin
+    score_gain: float = 1.0  # YaRN's mscale squared, which only latent attention applies
+    interleaved: bool = False
+
+    def frequencies(self) -> Tensor:
+        """float32 [dim / 2]: the angle that each pair turns by from one position to the next."""
+        periods = self.theta ** (torch.arange(0, self.dim, 2).float() / self.dim)
+        plain: Tensor = 1.0 / periods
+        match self.scaling:
+            case LinearScaling(factor):
+                return plain / factor
+            case Llama3Scaling(factor, context, slow, fast):
+                turns = context / (2 * math.pi / plain)
+                kept = ((turns - slow) / (fast - slow)).clamp(0, 1)
+                return torch.lerp(plain / factor, plain, kept)
+            case YarnScaling(factor, context, slow, fast, truncate):
+                first, last = (self._pair_that_turns(turns, context) for turns in (fast, slow))
+                if truncate:
+                    first, last = math.floor(first), math.ceil(last)
+                first, last = max(first, 0), min(last, self.dim - 1)
+                slowed = ((torch.arange(self.dim // 2) - first) / (last - first or 0.001)).clamp(0, 1)
+                return torch.lerp(plain, 1.0 / (factor * periods), slowed)
+        return plain
+
+    def _pair_that_turns(self, turns: float, context: int) -> float:
+        return self.dim / 2 * math.log(context / (2 * math.pi * turns), self.theta)
+
+
+def read_rope(config: Config, dim: int, context: int, *, interleaved: bool = False) -> Rope:
+    """Read either spelling: `rope_theta` with `rope_scaling`, or transformers 5's `rope_parameters`."""
+    fields = config.section("rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters")
+    if dim % 2:
+        raise config.error("head_dim", f"RoPE needs an even number of channels, not {dim}")
+    for name, value in fields.fields.items():
+        if isinstance(value, dict) or name == "mrope_section":
+            raise fields.error(name, "kvfold implements one RoPE for all layers and channels")
+    for scope in (config, fields):
+        scope.choice("partial_rotary_factor", 1.0)
+    theta_scope = fields if fields.has("rope_theta") else config
+    theta = theta_scope.number("rope_theta", 10_000.0)
+    if theta <= 1:
+        raise theta_scope.error("rope_theta", "it must be above 1")
+    kind = fields.choice("rope_type" if fields.has("rope_type") else "type", "default", "linear", "llama3", "yarn")
+    if kind == "default":
+        return Rope(dim, theta, interleaved=interleaved)
+
+    trained = config.size("original_max_position_embeddings", fields.size("original_max_position_embeddings", context))
+    factor = fields.number("factor", context / trained if kind == "yarn" else None)
+    mscale, mscale_all_dim = (fields.number(name, 0, may_be_zero=True) for name in ("mscale", "mscale_all_dim"))
+    scaling: LinearScaling | Llama3Scaling | YarnScaling = LinearScaling(factor)
+    gain = 1.0
+    if kind == "llama3":
+        scaling = Llama3Scaling(factor, trained, fields.number("low_freq_factor"), fields.number("high_freq_factor"))
+        if scaling.fast <= scaling.slow:
+            raise fields.error("high_freq_factor", "it must be above low_freq_factor")
+    elif kind == "yarn":
+        slow, fast = fields.number("beta_slow", 1), fields.number("beta_fast", 32)
+        scaling = YarnScaling(factor, trained, slow, fast, fields.flag("truncate", True))
+        relative = _sharpening(factor, mscale) / _sharpening(factor, mscale_all_dim)
+        gain = fields.number("attention_factor", relative if mscale and mscale_all_dim else _sharpening(factor, 1))
+    return Rope(dim, theta, scaling, gain, _sharpening(factor, mscale_all_dim) ** 2, interleaved)
+
+
+def _sharpening(factor: float, mscale: float) -> float:
+    """How much YaRN scales attention up, to make up for the extra keys in a context `factor` times as long."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))

@@ -1,0 +1,178 @@
+"""From a hub name or a path to a folder on disk that holds the files needed."""
+
+import io
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kvfold.errors import KvfoldError
+from kvfold.models.config import read_json
+
+Source = str | os.PathLike[str]
+Progress = Callable[[str, int, int], None]  # (stage, done, total)
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+CONVERTED = "kvfold.safetensors"
+# In order of preference. Any other weights in a folder are ignored.
+WEIGHT_FILES = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+VOCABULARY_FILES = ("vocab.json", "tokenizer.model", "tokenizer.json")
+# Downloaded in this order, so that a vocabulary on disk means that the rest came before it.
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "merges.txt",
+    "tokenizer_config.json",
+    *VOCABULARY_FILES,
+)
+_GGUF = "kvfold does not read GGUF: use the safetensors model that it was made from, with weights='int4' or 'int8'"
+
+
+def shard_map(index: Path) -> dict[str, str]:
+    """Tensor name -> the name of the file beside `index` that holds it."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(f, str) and Path(f).name == f for f in shards.values()):
+        raise KvfoldError(f"{index} is damaged: its weight_map must name files in the same folder")
+    return shards
+
+
+class ModelFolder:
+    """A model's folder. For a hub name it is in the hub's cache, and the network is used only for what that lacks."""
+
+    def __init__(self, source: Source, revision: str | None = None, progress: Progress | None = None) -> None:
+        if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+            raise KvfoldError(f"model must be a hub name or a folder, not {source!r}")
+        if not isinstance(revision, str | None):
+            raise KvfoldError(f"revision must be a string, not {revision!r}")
+        self._progress = progress
+        self._repo: str | None = None
+        name = os.fspath(source)
+        self.path = Path(os.path.expanduser(name))
+        if name.lower().endswith(".gguf"):
+            raise KvfoldError(f"{name}: {_GGUF}")
+        if os.path.isfile(self.path):
+            raise KvfoldError(f"{name} is a file: give the folder that holds the model's {CONFIG}")
+        if os.path.isdir(self.path):
+            if revision is not None:
+                raise KvfoldError(f"revision {revision!r} applies to hub names, but {name} is a folder")
+            if not (self.path / CONFIG).is_file():
+                raise _lacks(name, CONFIG, os.listdir(self.path))
+        elif not isinstance(source, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise KvfoldError(f"there is no folder {name}")
+        else:
+            self._repo = name
+            self.path = _snapshot(name, revision)
+
+    def config(self) -> dict[str, Any]:
+        return read_json(self.path / CONFIG)
+
+    def fetch_weights(self, *, converted: bool) -> Path:
+        """Make sure of the weights and the generation config. Returns the weights' file, or their index."""
+        names = (CONVERTED,) if converted else WEIGHT_FILES
+        wanted = CONVERTED if converted else "model.safetensors or pytorch_model.bin"
+        entry = next((self.path / name for name in names if (self.path / name).is_file()), None)
+        if self._repo is None:
+            if entry is None:
+                raise _lacks(str(self.path), wanted, os.listdir(self.path))
+            return entry
+        if entry is not None and all((self.path / name).exists() for name in _shards(entry)):
+            return entry
+        sizes = _list_files(self._repo, self.path.name)
+        entry = next((self.path / name for name in names if name in sizes), None)
+        if entry is None:
+            raise _lacks(self._repo, wanted, sizes)
+        self._download(self._repo, [GENERATION_CONFIG, entry.name], sizes)
+        self._download(self._repo, _shards(entry), sizes)
+        return entry
+
+    def fetch_tokenizer(self) -> bool:
+        """Make sure of the tokenizer's files. Returns whether there is a tokenizer."""
+        if self._repo is not None and not (self._has_vocabulary() and (self.path / "tokenizer_config.json").exists()):
+            self._download(self._repo, TOKENIZER_FILES, _list_files(self._repo, self.path.name))
+        return self._has_vocabulary()
+
+    def _has_vocabulary(self) -> bool:
+        return any((self.path / name).exists() for name in VOCABULARY_FILES)
+
+    def _download(self, repo: str, names: Sequence[str], sizes: dict[str, int]) -> None:
+        from huggingface_hub import hf_hub_download
+
+        missing = [name for name in names if name in sizes and not (self.path / name).exists()]
+        done, total = 0, sum(sizes[name] for name in missing)
+        for name in missing:
+            bar = _reporting_bar(self._progress, done, total)
+            with _hub_errors(repo):
+                hf_hub_download(repo, name, revision=self.path.name, tqdm_class=bar)
+            done += sizes[name]
+        if self._progress is not None and missing:
+            self._progress("download", total, total)
+
+
+def _shards(entry: Path) -> list[str]:
+    return sorted(set(shard_map(entry).values())) if entry.suffix == ".json" else []
+
+
+def _lacks(where: str, what: str, files: Collection[str]) -> KvfoldError:
+    gguf = next((name for name in sorted(files) if name.lower().endswith(".gguf")), None)
+    return KvfoldError(f"{where} has no {what}" + ("" if gguf is None else f", but has {gguf}. {_GGUF}"))
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
+    """The cache's folder for one commit, which is its name. Later files come from that commit even if `main` moves."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    with _hub_errors(repo):
+        config = try_to_load_from_cache(repo, CONFIG, revision=revision)
+        if isinstance(config, str):
+            return Path(config).parent
+        try:
+            return Path(hf_hub_download(repo, CONFIG, revision=revision, tqdm_class=_reporting_bar(None, 0, 0))).parent
+        except RemoteEntryNotFoundError:
+            raise _lacks(repo, CONFIG, _list_files(repo, revision)) from None
+
+
+def _list_files(repo: str, revision: str | None) -> dict[str, int]:
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    with _hub_errors(repo):
+        entries = list_repo_tree(repo, revision=revision, recursive=True)
+        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except KvfoldError:
+        raise
+    except Exception as error:  # the client passes on the errors of whichever HTTP library its version uses
+        reason = " ".join(str(error).split())
+        raise KvfoldError(f"{repo} is not a folder, and cannot be fetched from the hub: {reason}") from error
+
+
+def _reporting_bar(progress: Progress | None, before: int, total: int) -> Any:
+    """The hub's client reports only to a tqdm class, so give it one that calls `progress` and draws nothing."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        furthest = 0  # a file can have two bars: for bytes received, and for bytes written
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO())
+
+        def display(self, *_: object, **__: object) -> None:
+            Bar.furthest = max(Bar.furthest, int(self.n))
+            if progress is not None and before + Bar.furthest < total:
+                progress("download", before + Bar.furthest, total)
+
+    return Bar

@@ -1,0 +1,127 @@
+"""A model's tokenizer and its chat format."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kvfold.errors import KvfoldError
+from kvfold.models import chat
+from kvfold.models.config import Config, read_json
+from kvfold.models.families import baichuan
+from kvfold.models.source import GENERATION_CONFIG, ModelFolder, Progress, Source
+from kvfold.models.vocabulary import FastVocabulary, SentencePieceVocabulary, Vocabulary
+
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+class Tokenizer:
+    """Safe to use from many threads."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        named_tokens: Mapping[str, str],
+        templates: Mapping[str, str],
+        role_ids: Mapping[str, int] | None = None,
+    ) -> None:
+        """`named_tokens` is like {"eos_token": "</s>"}. `role_ids` is Baichuan's format, for want of a template."""
+        self._vocabulary, self._named, self._templates, self._role_ids = vocabulary, named_tokens, templates, role_ids
+        self.vocab_size = vocabulary.size  # ids from this one on have no text
+        self.special_ids = vocabulary.special_ids  # left out of decoded text
+        self.adds_prefix_space = vocabulary.adds_prefix_space  # so a space that starts a whole text is not part of it
+        self.bos_id, self.eos_id = (
+            vocabulary.find(named_tokens[name]) if name in named_tokens else None for name in ("bos_token", "eos_token")
+        )
+        self.chat_template = templates.get("default")
+        self.can_chat = self.chat_template is not None or role_ids is not None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Token ids, with the BOS that the tokenizer adds unless the text already starts with one."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise KvfoldError(f"the text is not valid Unicode: a lone surrogate at character {error.start}") from error
+        ids = self._vocabulary.encode(text, add_special_tokens)
+        return ids[1:] if add_special_tokens and self._adds_bos and ids[:2] == [self.bos_id] * 2 else ids
+
+    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """A whole text. To continue one, join `token_bytes`, which keeps a leading space."""
+        skipped = self.special_ids if skip_special_tokens else ()
+        kept = (token for token in map(int, token_ids) if token not in skipped and 0 <= token < self.vocab_size)
+        text = b"".join(map(self.token_bytes.__getitem__, kept)).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_prefix_space else text
+
+    @cached_property
+    def token_bytes(self) -> Sequence[bytes]:
+        """What each id stands for, which may be part of a character. Special tokens have their names."""
+        return tuple(map(self._vocabulary.token_bytes, range(self.vocab_size)))
+
+    def render_chat(self, messages: Sequence[chat.Message], tools: Tools = None, **variables: Any) -> str:
+        """The template's text, ending with the prompt for a reply unless `add_generation_prompt` is false."""
+        template = self._templates.get("tool_use", self.chat_template) if tools else self.chat_template
+        if template is None:
+            raise KvfoldError("this model has no chat template: give it plain text (`generate`, or `kvfold run --raw`)")
+        return chat.render(
+            template, messages, {**self._named, "add_generation_prompt": True, **variables, "tools": tools}
+        )
+
+    def encode_chat(self, messages: Sequence[chat.Message], tools: Tools = None, **variables: Any) -> list[int]:
+        """A conversation's ids. The template alone decides on BOS, so there is never a second one."""
+        if self.chat_template is None and self._role_ids is not None:
+            if tools:
+                raise KvfoldError("Baichuan's chat format has no place for tools")
+            chat.check_messages(messages)
+            return baichuan.encode_chat(messages, self._encode_plain, self._role_ids)
+        return self._encode_plain(self.render_chat(messages, tools, **variables))
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return self.encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self._vocabulary.encode("", True)[:1] == [self.bos_id]
+
+
+def load_tokenizer(source: Source, revision: str | None = None, progress: Progress | None = None) -> Tokenizer | None:
+    """The model's tokenizer, or None if it comes without one."""
+    folder = ModelFolder(source, revision, progress)
+    if not folder.fetch_tokenizer():
+        return None
+    path, is_baichuan = folder.path, folder.config().get("model_type") == "baichuan"
+    config = Config(read_json(path / "tokenizer_config.json", optional=True), "tokenizer_config.json")
+    named = _named_tokens(read_json(path / "special_tokens_map.json", optional=True)) | _named_tokens(config.fields)
+    vocabulary: Vocabulary
+    if is_baichuan and (path / "tokenizer.model").exists():
+        named = {"bos_token": "<s>", "eos_token": "</s>"} | named
+        vocabulary = SentencePieceVocabulary(path / "tokenizer.model", config, list(named.values()))
+    else:
+        vocabulary = FastVocabulary(_read_fast(path), config, list(named.values()))
+    role_ids = None
+    if is_baichuan:
+        role_ids = baichuan.role_ids(Config(read_json(path / GENERATION_CONFIG, optional=True), GENERATION_CONFIG))
+    return Tokenizer(vocabulary, named, chat.read_templates(path, config), role_ids)
+
+
+def _named_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
+    """Fields such as `eos_token`, which hold a string or, in older files, an object around one."""
+    tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in fields.items()}
+    return {name: token for name, token in tokens.items() if name.endswith("_token") and token and type(token) is str}
+
+
+def _read_fast(folder: Path) -> tokenizers.Tokenizer:
+    file = folder / "tokenizer.json"
+    try:
+        if file.exists():
+            return tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+        # Older folders leave the rules to a class in transformers, which is worth its slow import only for them.
+        from transformers import AutoTokenizer
+
+        converted: tokenizers.Tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False
+        ).backend_tokenizer
+        return converted
+    except Exception as error:  # the library raises plain `Exception`
+        raise KvfoldError(f"cannot read the tokenizer in {file if file.exists() else folder}: {error}") from error
