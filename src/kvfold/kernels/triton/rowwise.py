@@ -1,0 +1,130 @@
+"""Instructions that treat each row alone: the embedding, RMSNorm and RoPE's angles."""
+
+import triton
+import triton.language as tl
+
+from kvfold.kernels.instructions import Angles, Embed, Norm
+from kvfold.kernels.triton.launch import Launch, View, blocks, fit, power_of_two, rows_at_once, view
+from kvfold.kernels.triton.staging import Step
+from kvfold.kernels.triton.weights import load_codes, load_floats, weight_format
+
+
+def embed(op: Embed, step: Step) -> Launch:
+    depth = fit(op.table.columns, 32, 1024)
+    rows = rows_at_once(depth)
+    return Launch(
+        _embed_kernel,
+        (blocks(step.rows, rows), blocks(op.table.columns, depth)),
+        live=step.live,
+        table=op.table.data,
+        height=op.table.rows,
+        ids=op.ids,
+        out=view(op.out),
+        W=weight_format(op.table),
+        ROWS=rows,
+        DEPTH=depth,
+    )
+
+
+def norm(op: Norm, step: Step) -> Launch:
+    _, heads, dim = op.x.shape
+    rows = rows_at_once(dim)
+    return Launch(
+        _norm_kernel,
+        (blocks(step.rows * heads, rows),),
+        live=step.live,
+        x=view(op.x),
+        gain=op.gain,
+        eps=float(op.eps),
+        out=view(op.out),
+        HEADS=heads,
+        DIM=dim,
+        ROWS=rows,
+        CHANNELS=power_of_two(dim),
+    )
+
+
+def angles(op: Angles, step: Step) -> Launch:
+    pairs = len(op.frequencies)
+    rows = rows_at_once(4 * pairs)  # an exact sine is long code, and is repeated for each of a thread's elements
+    return Launch(
+        _angles_kernel,
+        (blocks(step.rows, rows),),
+        live=step.live,
+        positions=op.positions,
+        frequencies=op.frequencies,
+        gain=float(op.gain),
+        cos=view(op.cos),
+        sin=view(op.sin),
+        PAIRS=pairs,
+        ROWS=rows,
+        CHANNELS=power_of_two(pairs),
+    )
+
+
+@triton.jit
+def _embed_kernel(
+    live: tl.tensor,
+    table: tl.tensor,
+    height: tl.tensor,
+    ids: tl.tensor,
+    out: View,
+    W: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """The host can't check ids without waiting for the device, so one that is out of range gives a row of NaN."""
+    token, start = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * DEPTH
+    real = token < tl.load(live)
+    row = tl.load(ids + token, real, 0).to(tl.int64)
+    known = (row >= 0) & (row < height)
+    row = tl.where(known, row, 0)
+    if W.scaled:
+        levels, scales = load_codes(table, height, row, start, W, DEPTH)
+        numbers = (levels.to(tl.float32) * (2 * scales.to(tl.float32))[:, :, None]).reshape(ROWS, DEPTH)
+    else:
+        numbers = load_floats(table, row, start, W, DEPTH)
+    column = start + tl.arange(0, DEPTH)[None, :]
+    numbers = tl.where(known[:, None], numbers, float("nan"))
+    tl.store(out.data + token[:, None] * out.row + column, numbers, real[:, None] & (column < W.columns))
+
+
+@triton.jit
+def _norm_kernel(
+    live: tl.tensor,
+    x: View,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    out: View,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    pair, channel = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, CHANNELS)[None, :]
+    token, head = pair // HEADS, pair % HEADS
+    real = token < tl.load(live)
+    inside = real & (channel < DIM)
+    values = tl.load(x.data + token * x.row + head * x.head + channel, inside, 0.0)
+    factor = tl.rsqrt(tl.where(real, tl.sum(values * values, 1)[:, None] / DIM + eps, 1.0))
+    values = values * factor * tl.load(gain + channel, channel < DIM, 0.0)
+    tl.store(out.data + token * out.row + head * out.head + channel, values, inside)
+
+
+@triton.jit
+def _angles_kernel(
+    live: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    gain: tl.tensor,
+    cos: View,
+    sin: View,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    token, pair = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, CHANNELS)[None, :]
+    real = token < tl.load(live)
+    angle = tl.load(positions + token, real, 0).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+    tl.store(cos.data + token * cos.row + pair, tl.cos(angle) * gain, real & (pair < PAIRS))
+    tl.store(sin.data + token * sin.row + pair, tl.sin(angle) * gain, real & (pair < PAIRS))

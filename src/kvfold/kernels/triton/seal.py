@@ -1,0 +1,77 @@
+"""Sealing: `formats.pages.seal`, with every rounding in the same place."""
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+
+from kvfold.formats.pages import TOP_LEVEL
+from kvfold.kernels.instructions import Seal
+from kvfold.kernels.triton.codes import INT4, INT8, to_fp8
+from kvfold.kernels.triton.launch import Launch, View, blocks
+from kvfold.kernels.triton.parts import layer_view, tile
+from kvfold.kernels.triton.staging import StagedBatch
+
+
+def seal(op: Seal, batch: StagedBatch) -> Iterator[Launch]:
+    if not len(batch.seals):
+        return
+    layout = batch.pages.layout
+    for source, target in zip(layout.open_parts, layout.packed_parts, strict=True):
+        part = tile(target)
+        depth = min(part.tile_depth, max(8, 4096 // part.tile_lanes))
+        yield Launch(
+            _seal_kernel,
+            (len(batch.seals), batch.pages.open.shape[2], blocks(part.depth, depth)),
+            seals=batch.seals,
+            open_pages=layer_view(batch.pages.open[..., source.start :], op.layer),
+            packed_pages=layer_view(batch.pages.packed, op.layer),
+            PART=part,
+            TOP=TOP_LEVEL[target.element],
+            DEPTH=depth,
+        )
+
+
+@triton.jit
+def _seal_kernel(
+    seals: tl.tensor, open_pages: View, packed_pages: View, PART: tl.constexpr, TOP: tl.constexpr, DEPTH: tl.constexpr
+) -> None:
+    """Pack DEPTH depths of one part of one head's page. Each has its own scale and offset."""
+    seal, head, first = seals + 2 * tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2) * DEPTH
+    slot = tl.load(seal).to(tl.int64)
+    if slot < 0:
+        return
+    source = (open_pages.data + slot * open_pages.row + head * open_pages.head).to(tl.pointer_type(tl.float16))
+    page = packed_pages.data + tl.load(seal + 1).to(tl.int64) * packed_pages.row + head * packed_pages.head
+    depth, lane = first + tl.arange(0, DEPTH)[:, None], tl.arange(0, PART.tile_lanes)[None, :]
+    inside = (depth < PART.depth) & (lane < PART.lanes)
+    matrix = tl.load(source + depth * PART.lanes + lane, inside, 0.0).to(tl.float32)
+    low = tl.min(tl.where(lane < PART.lanes, matrix, float("inf")), 1)[:, None]
+    high = tl.max(tl.where(lane < PART.lanes, matrix, float("-inf")), 1)[:, None]
+
+    INTEGER: tl.constexpr = PART.element == INT8 or PART.element == INT4
+    if INTEGER or PART.per_channel:
+        offset = ((low + high) * 0.5).to(tl.float16).to(tl.float32)
+    else:
+        offset = tl.full([DEPTH, 1], 0.0, tl.float32)
+    # Plain division is approximate on a GPU.
+    scale = tl.math.div_rn(tl.maximum(high - offset, offset - low), TOP).to(tl.float16).to(tl.float32)
+    inverse = tl.where(scale == 0, 0.0, tl.math.div_rn(1.0, tl.where(scale == 0, 1.0, scale)))
+    levels = tl.clamp((matrix - offset) * inverse, -TOP, TOP)
+    # A GPU's minimum and maximum pass over NaN, and no integer code stands for it, so the scale has to.
+    total = tl.sum(matrix, 1)[:, None]
+    scale = tl.where(total == total, scale, total)
+    header = (page + PART.start).to(tl.pointer_type(tl.float16)) + depth
+    tl.store(header, scale.to(tl.float16), depth < PART.depth)
+    tl.store(header + PART.depth, offset.to(tl.float16), depth < PART.depth)
+
+    if INTEGER:
+        PER_WORD: tl.constexpr = 4 if PART.element == INT8 else 8
+        codes = (levels + TOP + 2.0**23).to(tl.int32, bitcast=True) & 255  # the adder rounds to nearest even
+        codes <<= depth % 4 * 8 + depth % PER_WORD // 4 * 4
+        words = tl.sum(codes.reshape(DEPTH // PER_WORD, PER_WORD, PART.tile_lanes), 1)
+        word = first // PER_WORD + tl.arange(0, DEPTH // PER_WORD)[:, None]
+        target = (page + PART.codes_start).to(tl.pointer_type(tl.int32)) + word * PART.lanes + lane
+        tl.store(target, words, (word < PART.depth // PER_WORD) & (lane < PART.lanes))
+    else:
+        tl.store(page + PART.codes_start + depth * PART.lanes + lane, to_fp8(levels, PART.element), inside)
