@@ -8,6 +8,7 @@ from collections import OrderedDict
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from kvfold.kernels.memory import reserve
 
@@ -64,9 +65,8 @@ class Arena:
     def trim(self) -> None:
         """Give the highest warm slot's memory back to the system."""
         self._warm.sort()  # a sorted list is a heap
-        slot = self._warm.pop()
-        self._trimmed.add(slot)
-        self._advise(slot, keep=False)
+        self._trimmed.add(self._warm[-1])  # first, so that `used` never reads too high from another thread
+        self._advise(self._warm.pop(), keep=False)
 
     def grow(self) -> None:
         """Move a full arena to a larger block."""
@@ -105,3 +105,8 @@ class Arena:
                 self._mapping.madvise(mmap.MADV_HUGEPAGE if keep else mmap.MADV_NOHUGEPAGE, first, size)
         if not keep:
             self._mapping.madvise(mmap.MADV_DONTNEED, first, size)
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """A copy on the host, made by NumPy where it can be: PyTorch would wake its thread pool beside the kernels'."""
+    return torch.from_numpy(tensor.numpy().copy()) if tensor.is_cpu else tensor.cpu()

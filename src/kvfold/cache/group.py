@@ -8,7 +8,7 @@ from kvfold.formats.layout import PageLayout
 
 @dataclass(frozen=True, kw_only=True)
 class CacheGroup:
-    """Layers that share a shape and a window, and so one page table. With `latent`, keys are `k_pe` and values `ckv`."""
+    """Layers that share a shape and a window. With `latent`, the keys are `k_pe` and the values `ckv`."""
 
     layers: int
     kv_heads: int

@@ -4,7 +4,7 @@ One step of a model is `extend` on each table, `plan`, the forward pass, `crop` 
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -52,6 +52,11 @@ class PageTable:
         for group, arenas in zip(self.groups, self.arenas, strict=True):
             demand.update(dict(zip(arenas, group.peak_slots(self.pool.format, length), strict=True)))
         return demand
+
+    def held(self) -> Demand:
+        """The slots that the table holds."""
+        counts = (self.slots >= 0).sum(axis=2).ravel().tolist()
+        return Demand(dict(zip(chain(*self.arenas), counts, strict=True)))
 
     def extend(self, count: int) -> None:
         """Make room for `count` more tokens: f16 pages to append them to, and packed ones for the pages they fill."""

@@ -1,5 +1,6 @@
-"""The engine: `LLM`, and under it the scheduler, the step, sampling and speculation."""
+"""The engine. A prompt goes from `llm` through `core` to the `loop`, whose step is `scheduler`, then `step`."""
 
+from kvfold.engine.llm import LLM
 from kvfold.engine.results import Chunk, Completion
 
-__all__ = ["Chunk", "Completion"]
+__all__ = ["LLM", "Chunk", "Completion"]

@@ -69,6 +69,20 @@ def whole_number(name: str, value: object, low: float, high: float = math.inf) -
     return int(value)
 
 
+def token_list(ids: Sequence[object], vocab: int) -> list[int]:
+    """A checked copy of a prompt's ids."""
+    if not len(ids):
+        raise KvfoldError("the prompt is empty")
+    for kind in set(map(type, ids)):
+        if kind is bool or not issubclass(kind, Integral):
+            raise KvfoldError(f"token ids must be whole numbers, and the prompt holds a {kind.__name__}")
+    tokens: list[int] = list(map(int, ids))  # type: ignore[arg-type]
+    for token in (min(tokens), max(tokens)):
+        if not 0 <= token < vocab:
+            raise KvfoldError(f"token id {token} is out of range: the model's vocabulary has {vocab} tokens")
+    return tokens
+
+
 def _number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:
         raise KvfoldError(f"{name} must be a number{_span(low, high)}, not {value!r}")

@@ -1,0 +1,177 @@
+"""Named pages on disk, so that prefixes outlive the process.
+
+A file is `_HEADER`, the page's name, and the bytes of its slot. It appears by a rename, so readers never see half of
+one. It is not synced: a file torn by a power cut fails its checksum, and costs only a recomputation.
+"""
+
+import hashlib
+import json
+import os
+import struct
+import tempfile
+import threading
+import warnings
+import zlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvfold.cache.arena import host_copy
+from kvfold.cache.folder import ABOUT, PAGE_SUFFIX, PARTIAL_SUFFIX, SHELF_DIGITS, trim
+
+VERSION = 1  # of the files, the names and the layout of a slot
+_MAGIC = b"KVFP"
+_HEADER = struct.Struct("<4sIQI")  # magic, version, the slot's size, the slot's CRC-32
+_MAX_RESCUED = 128 << 20  # bytes of evicted pages that may wait for a slow disk
+_SCANS = 16  # the folder is measured each time this process has written 1/16 of its limit
+
+
+@dataclass
+class _Job:
+    page: Tensor  # a slot of the pool, or a copy once it is rescued
+    used: int  # nanoseconds since the epoch
+    rescued: bool = False
+
+
+class DiskStore:
+    """The pages of one `identity`: everything besides the tokens that decides their bytes. `label` is for people.
+
+    Writes happen on a thread of their own, straight from the pool. No failure of the disk is an error.
+    """
+
+    def __init__(self, root: Path, identity: Mapping[str, str], label: str, limit: int) -> None:
+        about = {"version": VERSION, **identity}
+        self._root, self._limit = root, limit
+        self._shelf = root / hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:SHELF_DIGITS]
+        self._about = json.dumps({"model": label, **about}, indent=2).encode()
+        self._writer = ThreadPoolExecutor(1, "kvfold-disk")  # which Python waits for at exit
+        self._lock = threading.Lock()  # for `_jobs` and `_rescued`
+        self._jobs: dict[bytes, _Job] = {}
+        self._rescued = 0
+        self._allowance = 0  # bytes that may be written before the folder is measured again
+        self._warned: set[str] = set()
+        self._usable = True
+        try:
+            self._prepare()
+        except OSError as error:
+            self._usable = False
+            self._warn("open", f"cannot use {root} for the disk cache, so nothing is kept there: {error}")
+
+    def __contains__(self, name: bytes) -> bool:
+        return self._usable and os.path.isfile(self._path(name))
+
+    def read(self, name: bytes, slot: Tensor) -> bool:
+        """Fill a slot from disk. If that fails, the slot's bytes are undefined and the file is removed."""
+        path = self._path(name)
+        host = slot if slot.is_cpu else torch.empty_like(slot, device="cpu")
+        data = host.numpy()
+        try:
+            with open(path, "rb") as file:
+                header = file.read(_HEADER.size + len(name))
+                if file.readinto(data.data) == data.nbytes and not file.read(1) and header == _header(name, data):
+                    if host is not slot:
+                        slot.copy_(host)
+                    return True
+            cause = "it is damaged"
+        except FileNotFoundError:  # another process has just trimmed or cleared it
+            return False
+        except OSError as error:
+            cause = str(error.strerror)
+        with suppress(OSError):
+            os.unlink(path)
+        self._warn("read", f"recomputing the cached page {path}: {cause}")
+        return False
+
+    def keep(self, name: bytes, slot: Tensor, used: int) -> None:
+        """See that a page is on disk, marked as last used at `used`. Call `rescue` before the slot changes."""
+        if self._usable:
+            with self._lock:
+                self._jobs.setdefault(name, _Job(slot, used)).used = used
+            with suppress(RuntimeError):  # Python is exiting, and starts no more work
+                self._writer.submit(self._store, name)
+
+    def rescue(self, name: bytes) -> None:
+        """Copy a page that is being evicted before its turn to be written. If the disk is far behind, drop it."""
+        with self._lock:
+            job = self._jobs.get(name)
+            if job is None or job.rescued:
+                return
+            if self._rescued < _MAX_RESCUED:
+                job.page, job.rescued = host_copy(job.page), True
+                self._rescued += job.page.nbytes
+            else:
+                del self._jobs[name]
+
+    def close(self) -> None:
+        """Wait until every page is written."""
+        self._writer.shutdown()
+
+    def _store(self, name: bytes) -> None:
+        path, present = self._path(name), name in self
+        with self._lock:
+            job = self._jobs.pop(name, None)
+            if job is None:
+                return
+            self._rescued -= job.page.nbytes * job.rescued
+            data = None if present else host_copy(job.page).numpy()
+        try:
+            if data is not None:
+                self._write_page(name, data)
+            with suppress(FileNotFoundError):
+                os.utime(path, ns=(job.used, job.used))
+        except OSError as error:
+            self._warn("write", f"cannot write to the disk cache in {self._root}: {error.strerror}")
+
+    def _write_page(self, name: bytes, data: NDArray[np.uint8]) -> None:
+        header = _header(name, data)
+        size = len(header) + data.nbytes
+        if size > self._limit:
+            self._warn("small", f"a page of {size:,} bytes does not fit kv_dir_size, so nothing is kept on disk")
+            return
+        if size > self._allowance:
+            self._allowance = max(size, self._limit // _SCANS)
+            trim(self._root, self._limit - self._allowance)
+        self._allowance -= size
+        self._prepare()  # `kvfold cache clear` may have removed the shelf
+        self._write(self._path(name), header, data.data)
+
+    def _prepare(self) -> None:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._shelf.mkdir(mode=0o700, exist_ok=True)
+        status = self._shelf.lstat()
+        if status.st_uid != os.getuid():  # whoever owns the shelf could read prompts, or plant pages
+            raise PermissionError(0, "it belongs to another user", str(self._shelf))
+        if status.st_mode & 0o077:
+            self._shelf.chmod(0o700)
+        if not (self._shelf / ABOUT).exists():
+            self._write(str(self._shelf / ABOUT), self._about)
+
+    def _write(self, path: str, *parts: bytes | memoryview) -> None:
+        descriptor, partial = tempfile.mkstemp(PARTIAL_SUFFIX, dir=self._shelf)  # readable by the user alone
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines(parts)
+            os.replace(partial, path)
+        except OSError:
+            Path(partial).unlink(missing_ok=True)
+            raise
+
+    def _path(self, name: bytes) -> str:
+        return f"{self._shelf}/{name.hex()}{PAGE_SUFFIX}"
+
+    def _warn(self, kind: str, message: str) -> None:
+        """Warn of the first failure of each kind: a full disk would otherwise be reported for every page."""
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _header(name: bytes, data: NDArray[np.uint8]) -> bytes:
+    return _HEADER.pack(_MAGIC, VERSION, data.nbytes, zlib.crc32(data.data)) + name

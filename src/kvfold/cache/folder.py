@@ -1,0 +1,85 @@
+"""The folder of stored pages, as a set of files: listing, trimming and clearing. Nothing here imports PyTorch.
+
+    kv_dir/<shelf>/about.json     what computed this shelf's pages; <shelf> is a hash of it
+    kv_dir/<shelf>/<name>.page    one page of one cache group; its time of modification is its last use
+
+Other processes may add or remove files at any moment. Files that do not have these names are never touched.
+"""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ABOUT, PAGE_SUFFIX, PARTIAL_SUFFIX = "about.json", ".page", ".partial"
+SHELF_DIGITS = 32
+
+_SHELF = re.compile(f"[0-9a-f]{{{SHELF_DIGITS}}}")
+_ABANDONED_NS = 60 * 10**9  # a partial file this old has lost its writer
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The pages of one model in one set of formats."""
+
+    path: Path
+    about: dict[str, Any]  # empty if the description cannot be read
+    pages: int
+    bytes: int
+    last_used: float  # seconds since the epoch
+
+
+def list_shelves(root: Path) -> list[Shelf]:
+    """The shelves under `root`, the most recently used first."""
+    shelves = []
+    for path in _shelf_paths(root):
+        about = None
+        with suppress(OSError, ValueError, RecursionError):
+            about = json.loads((path / ABOUT).read_bytes())
+        files = list(_files(path))
+        pages = sum(name.endswith(PAGE_SUFFIX) for _, _, name in files)
+        size, used = sum(file[1] for file in files), max((file[0] for file in files), default=0)
+        shelves.append(Shelf(path, about if isinstance(about, dict) else {}, pages, size, used / 1e9))
+    return sorted(shelves, key=lambda shelf: -shelf.last_used)
+
+
+def clear(shelf: Shelf) -> None:
+    """Remove a shelf. An engine that is using it recomputes what it needs."""
+    for path in (*(name for _, _, name in _files(shelf.path)), shelf.path / ABOUT):
+        Path(path).unlink(missing_ok=True)
+    with suppress(OSError):  # an engine has just written to it, or it holds someone's own files
+        shelf.path.rmdir()
+
+
+def trim(root: Path, size: int) -> int:
+    """Remove abandoned files, and the least recently used pages beyond `size` bytes. Returns the bytes left."""
+    files = sorted(file for shelf in _shelf_paths(root) for file in _files(shelf))
+    total, long_ago = sum(file[1] for file in files), time.time_ns() - _ABANDONED_NS
+    for used, length, name in files:
+        if used < long_ago if name.endswith(PARTIAL_SUFFIX) else total > size:
+            Path(name).unlink(missing_ok=True)
+            total -= length
+    return total
+
+
+def _shelf_paths(root: Path) -> list[Path]:
+    try:
+        paths = [path for path in root.iterdir() if _SHELF.fullmatch(path.name)]
+    except FileNotFoundError:
+        return []
+    return [path for path in paths if path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)]
+
+
+def _files(shelf: Path) -> Iterator[tuple[int, int, str]]:
+    """The (last use in nanoseconds, size, path) of each page and partial file."""
+    with suppress(FileNotFoundError), os.scandir(shelf) as entries:
+        for entry in entries:
+            if entry.name.endswith((PAGE_SUFFIX, PARTIAL_SUFFIX)) and entry.is_file(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    status = entry.stat()
+                    yield status.st_mtime_ns, status.st_size, entry.path

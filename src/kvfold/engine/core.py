@@ -1,0 +1,230 @@
+"""The engine, in token ids: what `LLM`, the server and the measuring commands are built on."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from kvfold import __version__
+from kvfold.cache.arena import host_copy
+from kvfold.cache.disk import DiskStore
+from kvfold.cache.pool import PagePool
+from kvfold.cache.prefix import CachedSequence
+from kvfold.cache.table import PageTable
+from kvfold.engine.device_sampling import DeviceSampler
+from kvfold.engine.drafters import Drafter, NgramDrafter, SelfDrafter, SmallModelDrafter
+from kvfold.engine.loop import Loop
+from kvfold.engine.options import Options, token_list
+from kvfold.engine.request import Constraint, Counts, Listener, Request
+from kvfold.engine.results import Chunk, Stats
+from kvfold.engine.sampling import HostSampler, Sampler, Sampling
+from kvfold.engine.scheduler import Scheduler, max_running
+from kvfold.engine.settings import Settings, default_kv_memory
+from kvfold.engine.speculation import Speculator
+from kvfold.engine.step import Stepper
+from kvfold.engine.text import Detokenizer
+from kvfold.errors import ContextLengthError, KvfoldError
+from kvfold.formats.catalog import PAGE
+from kvfold.models import Decoder, Model, Progress, Tokenizer
+
+_Item = TypeVar("_Item")
+
+
+class Engine:
+    """Safe to use from many threads. `draft` is the model that drafts, for the kinds of speculation that have one."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer | None,
+        settings: Settings,
+        *,
+        draft: Model | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        spec, device = model.spec, model.backend.device
+        self.model, self.tokenizer, self.settings = model, tokenizer, settings
+        self.max_context = settings.max_context or spec.max_context
+        self.vocab = sampled_vocab(model, tokenizer)
+        own_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
+        self.eos_ids = model.eos_ids.union(own_eos)
+        self._weight_bytes = _weight_bytes(model, draft)
+
+        budget = settings.step_tokens or (256 if device.type == "cpu" else 2048)
+        decoder = Decoder(model, budget)
+        own_groups = len(spec.cache_groups)
+        groups = (*spec.cache_groups, *(draft.spec.cache_groups if draft and settings.speculate == "draft" else ()))
+        self.kv_memory = settings.kv_memory or default_kv_memory(device)
+        open_slots = max_running(budget) * (1 + settings.kv.keeps_first_page) + budget // PAGE + 1
+        self.pool = PagePool(groups, settings.kv, device, limit=self.kv_memory, open_slots=open_slots)
+        self._groups = range(own_groups)
+        self._capacity = self._longest_sequence()
+
+        sampler: Sampler = HostSampler(self.vocab) if device.type == "cpu" else DeviceSampler(self.vocab)
+        drafter: Drafter | None = None
+        if settings.speculate == "ngram":
+            drafter = NgramDrafter()
+        elif draft is not None and settings.speculate == "self":
+            drafter = SelfDrafter(draft, max_running(budget), sampler)
+        elif draft is not None:
+            drafter = SmallModelDrafter(draft, budget, sampler, self.pool, range(own_groups, len(groups)))
+
+        self._store = self._open_store()
+        self._counts = counts = Counts()
+        self.scheduler = Scheduler(self.pool, budget, counts)
+        speculator = None if drafter is None else Speculator(drafter, counts)
+        self._loop = Loop(self.scheduler, Stepper(decoder, sampler, counts), speculator, counts, progress)
+
+    def request(
+        self,
+        prompt: Sequence[int],
+        options: Mapping[str, Any],
+        *,
+        listener: Listener,
+        sample: int = 0,
+        constraint: Constraint | None = None,
+        chat: bool = False,
+    ) -> Request:
+        """Check a prompt and its `GenerateOptions`, and make a request for `submit`.
+
+        `sample` tells apart draws under one seed. With `chat`, the reply is a text of its own, not a continuation.
+        """
+        checked = Options.resolve(options, self.model.sampling_defaults, self.vocab)
+        max_length = self._max_length(len(prompt), checked.max_tokens, strict=options.get("max_tokens") is not None)
+        tokens = token_list(prompt, self.model.spec.vocab)
+        detokenizer = None
+        if self.tokenizer is not None:
+            strip_space = chat and self.tokenizer.adds_prefix_space
+            detokenizer = Detokenizer(self.tokenizer, checked.stop, strip_space=strip_space)
+        elif checked.stop:
+            raise KvfoldError("stop strings need a tokenizer, and this model has none")
+        salt = checked.cache_salt if self.settings.prefix_cache else None
+        scored = checked.prompt_logprobs is not None
+        return Request(
+            tokens=tokens,
+            prompt_tokens=len(tokens),
+            max_length=max_length,
+            options=checked,
+            listener=listener,
+            cache=CachedSequence(PageTable(self.pool, self._groups), tokens, salt, self._store),
+            sampling=Sampling(checked, sample, tokens, self.vocab),
+            detokenizer=detokenizer,
+            constraint=constraint,
+            eos_ids=frozenset() if checked.ignore_eos else self.eos_ids,
+            unscored=range(len(tokens) - 1 if scored else 0),
+            prompt_logprobs=[None] if scored else None,
+            logprobs=None if checked.logprobs is None else [],
+        )
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue requests. They run once `start` has been called, or while any thread `follow`s one."""
+        self._loop.submit(requests)
+
+    def cancel(self, request: Request) -> None:
+        self._loop.cancel(request)
+
+    def start(self) -> None:
+        """Step on a background thread from now on."""
+        self._loop.start()
+
+    def follow(self, requests: Sequence[Request], events: deque[_Item | Exception]) -> Generator[_Item, None, None]:
+        """Run requests, and yield what their listeners put in `events`. Leaving early, for any cause, cancels them."""
+        unfinished = len(requests)
+        try:
+            self.submit(requests)
+            while unfinished:
+                if not events:
+                    self._loop.run_until(events.__len__)
+                event = events.popleft()
+                if isinstance(event, Exception):
+                    raise event
+                unfinished -= isinstance(event, Chunk) and event.completion is not None
+                yield event
+        finally:
+            for request in requests:
+                self.cancel(request)
+
+    def stream_logits(self, token_ids: Sequence[int], start: int = 0) -> Generator[Tensor, None, None]:
+        """float32 [at most 64, vocab] on the host, in order, for the positions from `start` on."""
+        events: deque[Tensor | Chunk | Exception] = deque()
+        request = self.request(token_ids, {"max_tokens": 0}, listener=events.append)
+        request.unscored = range(start, len(token_ids))
+        request.on_logits = lambda logits: events.append(host_copy(logits))
+        return (event for event in self.follow([request], events) if isinstance(event, Tensor))
+
+    def stats(self) -> Stats:
+        return Stats(
+            weight_bytes=self._weight_bytes,
+            kv_bytes=self.pool.used_bytes,
+            kv_active_bytes=self.pool.held_bytes,
+            kv_memory=self.kv_memory,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            **asdict(self._counts),
+        )
+
+    def close(self) -> None:
+        """Fail unfinished requests, and wait for pages to reach the disk."""
+        self._loop.close()
+        if self._store is not None:
+            self._store.close()
+
+    def _longest_sequence(self) -> int:
+        """The most tokens that one request can hold in the pool."""
+        table = PageTable(self.pool, self._groups)
+        lengths = range(1, self.max_context + 1)
+        longest = bisect_left(lengths, True, key=lambda n: not self.pool.has_room(table.peak(n), when_empty=True))
+        if not longest:
+            raise KvfoldError(
+                f"kv_memory of {self.kv_memory:,} bytes cannot hold one page of this model's cache, "
+                f"which takes {self._bytes_for(1):,}"
+            )
+        return longest
+
+    def _bytes_for(self, tokens: int) -> int:
+        return sum(group.peak_bytes(self.settings.kv, tokens) for group in self.model.spec.cache_groups)
+
+    def _max_length(self, prompt: int, max_tokens: int | None, *, strict: bool) -> int:
+        """The length at which a reply is cut. With `strict`, the caller asked for `max_tokens`, and must get them."""
+        if prompt + (max_tokens != 0) > self.max_context:
+            room = "" if prompt > self.max_context else ", which leaves no room for a reply"
+            raise ContextLengthError(f"the prompt has {prompt} tokens, and the context is {self.max_context}{room}")
+        length = self.max_context if max_tokens is None else min(prompt + max_tokens, self.max_context)
+        needed = max(prompt, length - 1) if strict else prompt  # a reply's last token is never computed
+        if needed > self._capacity:
+            reply = "" if prompt > self._capacity else f" and max_tokens is {max_tokens}"
+            raise ContextLengthError(
+                f"the prompt has {prompt} tokens{reply}, but kv_memory of {self.kv_memory:,} bytes holds "
+                f"{self._capacity}: the request needs at least {self._bytes_for(needed):,} bytes"
+            )
+        return min(length, self._capacity + 1)
+
+    def _open_store(self) -> DiskStore | None:
+        settings, model = self.settings, self.model
+        if settings.kv_dir is None:
+            return None
+        identity = {
+            "kvfold": __version__,
+            "fingerprint": model.fingerprint,
+            "weights": model.weights,
+            "kv": settings.kv.name,
+            "path": model.backend.path,
+            "arithmetic": model.backend.arithmetic,
+        }
+        store = DiskStore(settings.kv_dir, identity, settings.label, settings.kv_dir_size)
+        self.pool.on_evict = store.rescue
+        return store
+
+
+def sampled_vocab(model: Model, tokenizer: Tokenizer | None) -> int:
+    """How many ids can be sampled. A head is often padded beyond the tokenizer, with rows that were never trained."""
+    return model.spec.vocab if tokenizer is None else min(model.spec.vocab, tokenizer.vocab_size)
+
+
+def _weight_bytes(model: Model, draft: Model | None) -> int:
+    """A 4-bit copy shares some of the model's buffers, and those count once."""
+    buffers = [buffer for each in (model, draft) if each is not None for buffer in each._buffers()]
+    return sum({buffer.data_ptr(): buffer.nbytes for buffer in buffers}.values())

@@ -1,0 +1,262 @@
+"""`kvfold.LLM`."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Literal, Never, Self, Unpack, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.engine.core import Engine, sampled_vocab
+from kvfold.engine.loop import CLOSED
+from kvfold.engine.options import GenerateOptions, whole_number
+from kvfold.engine.request import Event, Listener
+from kvfold.engine.results import Chunk, Completion, Stats
+from kvfold.engine.settings import Settings
+from kvfold.errors import ContextLengthError, KvfoldError
+from kvfold.formats.catalog import weight_format
+from kvfold.kernels import get_backend
+from kvfold.models import Model, Progress, Tokenizer, load_model, load_tokenizer, read_spec, requantize
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]] | None
+Source = str | os.PathLike[str]
+
+MAX_SAMPLES = 4096
+_QUICK_TEXT = 1 << 21  # characters that can be tokenized in a second or two
+
+
+class LLM:
+    """A model with its cache. Calls from any number of threads are batched together, and share cached prefixes.
+
+    `model` is a name on the Hugging Face hub or a folder. docs/python.md describes every option.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        *,
+        weights: str | None = None,
+        kv: str = "int8",
+        device: str | torch.device = "auto",
+        threads: int | None = None,
+        revision: str | None = None,
+        max_context: int | None = None,
+        kv_memory: int | str | None = None,
+        kv_dir: str | os.PathLike[str] | None = None,
+        kv_dir_size: int | str | None = None,
+        prefix_cache: bool = True,
+        speculate: Literal["ngram", "self", "draft"] | None = None,
+        draft_model: Source | None = None,
+        step_tokens: int | None = None,
+        progress: Progress | None = None,
+        **unknown: Never,
+    ) -> None:
+        if unknown:
+            raise KvfoldError(f"LLM has no option {next(iter(unknown))!r}")
+        if progress is not None and not callable(progress):
+            raise KvfoldError(f"progress must be a function of (stage, done, total), not {progress!r}")
+        if weights is not None:
+            weight_format(weights)
+        settings = Settings.check(
+            label=str(model),
+            kv=kv,
+            max_context=max_context,
+            kv_memory=kv_memory,
+            kv_dir=kv_dir,
+            kv_dir_size=kv_dir_size,
+            prefix_cache=prefix_cache,
+            speculate=speculate,
+            draft_model=draft_model,
+            step_tokens=step_tokens,
+        )
+        backend = get_backend(device, threads)
+        if max_context is not None and max_context > (limit := read_spec(model, revision).max_context):
+            raise KvfoldError(f"max_context is {max_context}, but the model's own limit is {limit}")
+        loaded = load_model(model, backend=backend, weights=weights, revision=revision, progress=progress)
+        self.tokenizer = load_tokenizer(model, revision, progress)
+        draft = None
+        if speculate == "self":
+            if loaded.weights == "int4":
+                raise KvfoldError("speculate='self' drafts with a 4-bit copy, and these weights are already int4")
+            draft = requantize(loaded, "int4")
+        elif draft_model is not None:
+            draft = _load_draft(draft_model, loaded, self.tokenizer, progress)
+        self._engine: Engine | None = Engine(loaded, self.tokenizer, settings, draft=draft, progress=progress)
+        self.max_context, self.weights, self.kv = self._engine.max_context, loaded.weights, kv
+
+    @property
+    def engine(self) -> Engine:
+        """The request-level interface. It is internal, and may change in any release."""
+        if self._engine is None:
+            raise KvfoldError(CLOSED)
+        return self._engine
+
+    @overload
+    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[GenerateOptions]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Prompt, *, n: int, **options: Unpack[GenerateOptions]) -> list[Completion]: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: None = None, **options: Unpack[GenerateOptions]
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: int, **options: Unpack[GenerateOptions]
+    ) -> list[list[Completion]]: ...
+    def generate(self, prompt: Any, *, n: int | None = None, **options: Unpack[GenerateOptions]) -> Any:
+        """Continue a text or a list of token ids. A list of prompts runs as one batch, and gives a list of results.
+
+        With `n`, each prompt's result is a list of that many samples.
+        """
+        prompt = _plain(prompt)
+        batch = isinstance(prompt, list) and bool(prompt) and isinstance(_plain(prompt[0]), str | list)
+        results = self._complete([self._encode(each) for each in (prompt if batch else [prompt])], n, options)
+        return results if batch else results[0]
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generator[Chunk, None, None]:
+        """As `generate` for one prompt, with a chunk for each step. Closing or dropping the iterator cancels it."""
+        return self._stream(self._encode(prompt), options)
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: Literal[False] = False,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: Literal[True],
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generator[Chunk, None, None]: ...
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: bool = False,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Completion | Generator[Chunk, None, None]:
+        """Reply to messages such as {"role": "user", "content": "Hello"}, through the model's chat template."""
+        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        if not isinstance(variables, Mapping) or any(
+            not isinstance(name, str) or name in ("self", "messages", "tools") for name in variables
+        ):
+            raise KvfoldError("chat_template_kwargs must map names other than messages and tools to values")
+        prompt = self._need_tokenizer().encode_chat(messages, tools, **variables)
+        if stream:
+            return self._stream(prompt, options, chat=True)
+        completion: Completion = self._complete([prompt], None, options, chat=True)[0]
+        return completion
+
+    def logits(self, token_ids: Sequence[int], *, last: int | None = None) -> Tensor:
+        """float32 [last or all, vocab] on the CPU: what follows each of the last tokens, as `generate` computes it."""
+        ids = _plain(token_ids)
+        if not isinstance(ids, list):
+            raise KvfoldError(f"token_ids must be a list of token ids, not a {type(ids).__name__}")
+        rows = len(ids) if last is None else whole_number("last", last, 1, max(1, len(ids)))
+        blocks = self.engine.stream_logits(ids, len(ids) - rows)
+        logits, row = np.empty((rows, self.engine.model.spec.vocab), np.float32), 0
+        for block in blocks:
+            logits[row : row + len(block)] = block.numpy()
+            row += len(block)
+        return torch.from_numpy(logits)
+
+    def stats(self) -> Stats:
+        return self.engine.stats()
+
+    def close(self) -> None:
+        """Finish writing to `kv_dir` and free the model and the cache. Requests that are still running fail."""
+        if (engine := self._engine) is not None:
+            engine.close()
+            self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _complete(
+        self, prompts: list[list[int]], n: int | None, options: Mapping[str, Any], *, chat: bool = False
+    ) -> list[Any]:
+        """For each prompt: its completion, or a list of `n`."""
+        engine, samples = self.engine, 1 if n is None else whole_number("n", n, 1, MAX_SAMPLES)
+        endings: deque[Event] = deque()
+        results: list[list[Any]] = [[None] * samples for _ in prompts]
+
+        def collect(result: list[Any], sample: int) -> Listener:
+            def listen(event: Event) -> None:
+                if isinstance(event, Exception):
+                    endings.append(event)
+                elif event.completion is not None:
+                    result[sample] = event.completion
+                    endings.append(event)
+
+            return listen
+
+        requests = [
+            engine.request(prompt, options, listener=collect(result, sample), sample=sample, chat=chat)
+            for prompt, result in zip(prompts, results, strict=True)
+            for sample in range(samples)
+        ]
+        deque(engine.follow(requests, endings), maxlen=0)
+        return [result[0] for result in results] if n is None else results
+
+    def _stream(
+        self, prompt: list[int], options: Mapping[str, Any], *, chat: bool = False
+    ) -> Generator[Chunk, None, None]:
+        events: deque[Event] = deque()
+        return self.engine.follow([self.engine.request(prompt, options, listener=events.append, chat=chat)], events)
+
+    def _encode(self, prompt: object) -> list[int]:
+        prompt = _plain(prompt)
+        if isinstance(prompt, list):
+            return prompt
+        if not isinstance(prompt, str):
+            raise KvfoldError(f"a prompt must be a str or a list of token ids, not a {type(prompt).__name__}")
+        tokenizer = self._need_tokenizer()
+        if len(prompt) > _QUICK_TEXT:  # refuse a huge text without the minutes that counting its tokens would take
+            least = len(prompt) // max(map(len, tokenizer.token_bytes))
+            if least > self.max_context:
+                raise ContextLengthError(
+                    f"the prompt has at least {least} tokens, and the context is {self.max_context}"
+                )
+        return tokenizer.encode(prompt)
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise KvfoldError("this model has no tokenizer, so it takes only token ids")
+        return self.tokenizer
+
+
+def _plain(prompt: object) -> Any:
+    """A list in place of any other kind of sequence of ids or prompts."""
+    if isinstance(prompt, np.ndarray | Tensor):
+        return prompt.tolist()
+    return list(prompt) if isinstance(prompt, tuple | range) else prompt
+
+
+def _load_draft(source: Source, model: Model, tokenizer: Tokenizer | None, progress: Progress | None) -> Model:
+    vocab, own = sampled_vocab(model, tokenizer), load_tokenizer(source, None, progress)
+    if (size := read_spec(source).vocab) < vocab:
+        raise KvfoldError(f"draft_model {source} has a vocabulary of {size:,}, and the model's is {vocab:,}")
+    # Relatives may differ in the tokens added at the end, as Qwen's generations do. That only costs a few guesses.
+    if tokenizer is not None and own is not None:
+        same = sum(a == b for a, b in zip(tokenizer.token_bytes, own.token_bytes, strict=False))
+        if same < 0.95 * vocab:
+            raise KvfoldError(f"draft_model {source} does not have the same tokenizer as the model")
+    return load_model(source, backend=model.backend, progress=progress)

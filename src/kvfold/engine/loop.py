@@ -1,0 +1,189 @@
+"""Who steps the engine, and what happens when a step goes wrong.
+
+There is no engine thread unless one is asked for. A caller who needs a result steps the engine itself, for everyone,
+and other callers sleep until it has made their result or stops. A lone caller so pays for no hand-off between threads,
+and no thread competes with the kernels for a core.
+"""
+
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from kvfold.engine.request import Counts, Event, Request, Work
+from kvfold.engine.scheduler import Scheduler
+from kvfold.engine.speculation import Speculator
+from kvfold.engine.step import Stepper
+from kvfold.errors import KvfoldError
+from kvfold.models import Progress
+
+CLOSED = "this LLM has been closed"
+
+
+class Loop:
+    """Every method can be called from any thread. Listeners and `progress` are called by the one that is stepping."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        stepper: Stepper,
+        speculator: Speculator | None,
+        counts: Counts,
+        progress: Progress | None,
+    ) -> None:
+        self._scheduler, self._stepper, self._speculator = scheduler, stepper, speculator
+        self._counts, self._progress = counts, progress
+        self._changed = threading.Condition()  # reentrant, since the garbage collector may cancel a stream anywhere
+        self._driver: int | None = None  # the thread whose turn it is
+        self._cancelled: deque[Request] = deque()
+        self._closed = False
+        self._thread: threading.Thread | None = None
+        self._prefill = 0  # the total that `progress` was last told, until it has been told of the end
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._changed:
+            if self._closed:
+                raise KvfoldError(CLOSED)
+            self._scheduler.waiting += [request for request in requests if not request.over]
+            self._changed.notify_all()
+
+    def cancel(self, request: Request) -> None:
+        """End a request without telling its listener. Its pages are freed at once, or when the current step ends."""
+        if not request.over:
+            request.over = True
+            self._cancelled.append(request)
+            self._take_turn(lambda: None, unless=lambda: self._driver is not None)
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        """Step, or let another thread step, until `ready()`. It must depend only on the events of a live request."""
+        self._refuse_callback()
+        while not ready():
+            self._take_turn(self._step, unless=ready)
+
+    def start(self) -> None:
+        """Step on a thread of its own from now on, whenever there is work."""
+        with self._changed:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="kvfold-engine", daemon=True)
+                self._thread.start()
+
+    def close(self) -> None:
+        """Fail every unfinished request, once the current step has ended."""
+        self._refuse_callback()
+        with self._changed:
+            self._closed = True
+        self._take_turn(self._step, unless=lambda: False)
+        if self._thread is not None:
+            self._thread.join()
+
+    def _refuse_callback(self) -> None:
+        if self._driver == threading.get_ident():
+            raise KvfoldError("an LLM cannot be used from inside its own progress callback")
+
+    def _serve(self) -> None:
+        while not self._closed:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or self._scheduler.running or self._scheduler.waiting)
+            self._take_turn(self._step, unless=lambda: self._closed)
+
+    def _take_turn(self, work: Callable[[], None], *, unless: Callable[[], object]) -> None:
+        mine = False
+        try:
+            with self._changed:
+                while self._driver is not None and not unless():
+                    self._changed.wait()
+                if unless():
+                    return
+                mine, self._driver = True, threading.get_ident()
+            work()
+            self._end_turn()
+        except BaseException as error:
+            if not mine or self._driver != threading.get_ident():
+                raise
+            try:
+                self._recover(error)
+            finally:
+                self._end_turn()
+            if not isinstance(error, Exception):  # an ordinary error has gone to the requests that it ended
+                raise
+
+    def _end_turn(self) -> None:
+        with self._changed:
+            while self._cancelled:
+                self._scheduler.remove(self._cancelled.popleft())
+            self._changed.notify_all()
+            self._driver = None
+
+    def _step(self) -> None:
+        if self._closed:
+            for request in (*self._scheduler.running, *self._scheduler.waiting):
+                self._send(request, KvfoldError(CLOSED))
+            return
+        step = self._scheduler.schedule()
+        if not step:
+            return
+        if self._progress is not None and not self._prefill:
+            self._report(self._progress, step)
+        start = time.perf_counter()
+        if self._speculator is not None:
+            self._speculator.add_drafts(step, self._scheduler.budget)
+        drafted = time.perf_counter()
+        self._stepper.run(step)
+        self._counts.steps += 1
+        if self._speculator is not None:
+            self._speculator.observe(step, drafted - start, time.perf_counter() - drafted)
+        if self._progress is not None and self._prefill:
+            self._report(self._progress, ())
+        for work in step:
+            self._deliver(work.request)
+
+    def _report(self, progress: Progress, pending: Sequence[Work]) -> None:
+        """Report on prompts that take more than one step. `pending` work has its pages, but has not run."""
+        if behind := [request for request in self._scheduler.running if request.backlog > 1]:
+            self._prefill = sum(len(request.tokens) for request in behind)
+            left = sum(each.backlog for each in behind) + sum(work.count for work in pending if work.request in behind)
+            progress("prefill", self._prefill - left, self._prefill)
+        elif self._prefill:
+            total, self._prefill = self._prefill, 0
+            progress("prefill", total, total)
+
+    def _deliver(self, request: Request) -> None:
+        if request.error is not None:
+            self._send(request, request.error)
+        elif request.has_news:
+            self._stepper.updating = request
+            self._send(request, request.next_chunk())
+            self._stepper.updating = None
+
+    def _send(self, request: Request, event: Event) -> None:
+        last = isinstance(event, Exception) or event.completion is not None
+        if last:
+            self._scheduler.remove(request)  # first, so that whoever hears of the end finds the pages free
+        try:
+            if not request.over:
+                request.listener(event)
+        except Exception as error:
+            self._scheduler.remove(request)
+            last = True
+            warnings.warn(f"a request was dropped, since its listener raised {error!r}", RuntimeWarning, stacklevel=1)
+        if last:
+            request.over = True
+
+    def _recover(self, cause: BaseException) -> None:
+        """Repair the engine after an exception at an unknown point of a turn.
+
+        An error ends the requests that were running. Ctrl-C is meant for the interrupted caller alone, so requests go
+        back to the queue, and carry on from their named pages with the same results.
+        """
+        running, half_changed = self._scheduler.running.copy(), self._stepper.updating
+        self._stepper.updating, self._prefill = None, 0
+        self._scheduler.reset()
+        if isinstance(cause, Exception):
+            for request in running or self._scheduler.waiting.copy():
+                request.error = cause
+                self._deliver(request)
+        if half_changed is not None:
+            self._send(half_changed, KvfoldError("the request was interrupted"))
+        for request in running:
+            self._deliver(request)

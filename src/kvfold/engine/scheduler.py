@@ -1,0 +1,152 @@
+"""Which tokens the next step computes.
+
+There are no prefill and decode phases. Each running request has a backlog of tokens that are not yet in the cache,
+and one budget of tokens a step is shared among the backlogs. A prompt, the rest of a prompt after a cached prefix, a
+reply's newest token and a preempted request's history are all just backlogs of different lengths.
+"""
+
+import time
+
+from kvfold.cache.pool import Demand, PagePool
+from kvfold.engine.request import Counts, Request, Work
+from kvfold.formats.catalog import PAGE
+
+MAX_RUNNING = 256
+
+
+def max_running(budget: int) -> int:
+    """How many requests run at once. Half of the budget is always left for prompts and drafts."""
+    return max(1, min(MAX_RUNNING, budget // 2))
+
+
+class Scheduler:
+    """Any thread may append to `waiting`. All else is for the thread that is stepping the engine."""
+
+    def __init__(self, pool: PagePool, budget: int, counts: Counts) -> None:
+        self.budget = budget
+        self.waiting: list[Request] = []  # the next to run comes first
+        self.running: list[Request] = []  # the next to be preempted comes last
+        self._pool, self._counts = pool, counts
+        self._max_running = max_running(budget)
+        self._full = False  # the queue's head does not fit, and nothing has since happened that could change that
+
+    def schedule(self) -> list[Work]:
+        """Choose a step's work, and take the pages for it."""
+        if self.waiting and not self._full:
+            self._admit()
+        # Short backlogs go first, so neither a reply nor a short prompt waits for a long prompt. The oldest prompt is
+        # sure of a quarter of the budget, so it cannot be starved either.
+        oldest = next((request for request in self.running if request.backlog > 1), None)
+        order = self.running.copy() if oldest is None else sorted(self.running, key=lambda request: request.backlog)
+        reserved = 0 if oldest is None else min(oldest.backlog, self.budget // 4)
+        budget, step, preemptions = self.budget, list[Work](), self._counts.preemptions
+        for request in order:
+            if self._counts.preemptions != preemptions and request not in self.running:
+                continue
+            if request is oldest:
+                reserved = 0
+            if count := self._fit(request, min(request.backlog, budget - reserved), may_wait=bool(step)):
+                request.cache.table.extend(count)
+                step.append(Work(request, count))
+                budget -= count
+        if oldest is not None:
+            self._full = False  # the pages being computed may be ones that the queue's head can share
+        return step
+
+    def remove(self, request: Request) -> None:
+        """Forget a request. Its full pages stay cached."""
+        if request in self.running:
+            self._release(request)
+            self.running.remove(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+        self._full = False
+
+    def reset(self) -> None:
+        """Start again from tokens and named pages alone, after a step was interrupted at an unknown point."""
+        for request in reversed(self.running):
+            if request not in self.waiting:
+                self.waiting.insert(0, request)
+        self.running.clear()
+        for request in self.waiting.copy():
+            if request.over:
+                self.waiting.remove(request)
+            else:
+                request.cache, request.draft_cache = request.cache.restarted(), None
+        self._pool.reset()
+        self._full = False
+
+    def check(self) -> None:
+        """Assert that running requests account for every reference in the pool."""
+        caches = [cache for request in self.running for cache in (request.cache, request.draft_cache) if cache]
+        self._pool.check(reference for cache in caches for reference in cache.table.references())
+
+    def _admit(self) -> None:
+        """Start waiting requests in order, while there is room for all that they already have to compute."""
+        if len(self.running) >= self._max_running:
+            return
+        promised = sum((self._still_needed(request) for request in self.running), Demand())
+        for request in self.waiting.copy():
+            if self._follows(request):
+                continue
+            started, cache = time.perf_counter(), request.cache
+            pages = cache.match(request.reusable_pages)
+            needed = self._still_needed(request) - cache.held_by_others(pages)
+            if self.running and not self._pool.has_room(promised + needed):
+                self._full = True
+                return
+            self.running.append(request)
+            self.waiting.remove(request)
+            cache.restore(pages)
+            promised += self._still_needed(request)
+            if request.cached_tokens is None:
+                request.cached_tokens, request.started = cache.table.length, started
+                self._counts.prompt_tokens += request.prompt_tokens
+                self._counts.cached_tokens += request.cached_tokens
+            if len(self.running) >= self._max_running:
+                return
+
+    def _follows(self, request: Request) -> bool:
+        """Whether a running request is about to compute a page that this one could reuse, if it waits."""
+        reusable = request.reusable_pages if request.cache.shares else 0
+        for leader in self.running:
+            page = leader.cache.table.length // PAGE
+            wanted = page < reusable and page < len(leader.tokens) // PAGE
+            if wanted and leader.cache.name(page) == request.cache.name(page) and not request.cache.in_memory(page):
+                return True
+        return False
+
+    def _still_needed(self, request: Request) -> Demand:
+        """The slots that a request has yet to take for its backlog and a page of reply."""
+        table = request.cache.table
+        return table.peak(min(len(request.tokens) + PAGE, request.max_length)) - table.held()
+
+    def _fit(self, request: Request, count: int, *, may_wait: bool) -> int:
+        """How many of `count` tokens there is memory for, after taking it from others if need be."""
+        table = request.cache.table
+        while not self._pool.has_room(table.demand(count)):
+            if count > PAGE - table.length % PAGE:
+                count -= (table.length + count - 1) % PAGE + 1  # a page less needs one f16 copy less
+            elif drafting := [other for other in self.running if other.draft_cache is not None]:
+                drafting[-1].release_draft()
+            elif may_wait and request.backlog > 1:
+                return 0  # the rest of this step may be what holds the room
+            elif len(self.running) == 1:
+                break  # requests that cannot fit alone are refused on arrival; the pool would raise for one
+            elif self._preempt() is request:
+                return 0
+        return count
+
+    def _preempt(self) -> Request:
+        """Send the youngest request back to the queue. It will pick up from whichever of its pages survive."""
+        victim = self.running[-1]
+        self._release(victim)
+        self.waiting.insert(0, victim)
+        self.running.pop()
+        self._counts.preemptions += 1
+        self._full = True
+        return victim
+
+    def _release(self, request: Request) -> None:
+        request.release_draft()
+        request.cache.table.release()

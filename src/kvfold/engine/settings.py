@@ -1,0 +1,80 @@
+"""An engine's settings, checked before any weight is loaded."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from kvfold.cache.sizes import available_memory, parse_size
+from kvfold.engine.options import whole_number
+from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import KvFormat, kv_format
+
+DEFAULT_KV_DIR_SIZE = 8 * 10**9
+MAX_STEP_TOKENS = 65536
+SPECULATION = ("ngram", "self", "draft")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`LLM`'s options of the same names. None stands for a default that depends on the model or the device."""
+
+    label: str  # the model's name, for `kvfold cache` to show
+    kv: KvFormat
+    max_context: int | None
+    kv_memory: int | None
+    kv_dir: Path | None
+    kv_dir_size: int
+    prefix_cache: bool
+    speculate: str | None
+    step_tokens: int | None
+
+    @classmethod
+    def check(
+        cls,
+        *,
+        label: str,
+        kv: Any,
+        max_context: Any,
+        kv_memory: Any,
+        kv_dir: Any,
+        kv_dir_size: Any,
+        prefix_cache: Any,
+        speculate: Any,
+        draft_model: Any,
+        step_tokens: Any,
+    ) -> Self:
+        if speculate is not None and speculate not in SPECULATION:
+            raise KvfoldError(f"unknown speculate {speculate!r}: choose from {', '.join(SPECULATION)}")
+        if (speculate == "draft") != (draft_model is not None):
+            raise KvfoldError("speculate='draft' and draft_model go together: give both or neither")
+        if not isinstance(prefix_cache, bool):
+            raise KvfoldError(f"prefix_cache must be a bool, not {prefix_cache!r}")
+        if kv_dir is None:
+            if kv_dir_size is not None:
+                raise KvfoldError("kv_dir_size is given without kv_dir")
+        elif not isinstance(kv_dir, str | os.PathLike) or not str(kv_dir) or "\0" in str(kv_dir):
+            raise KvfoldError(f"kv_dir must be the path of a folder, not {kv_dir!r}")
+        elif not prefix_cache:
+            raise KvfoldError("kv_dir keeps prefixes, so it needs prefix_cache=True")
+        return cls(
+            label=label,
+            kv=kv_format(kv),
+            max_context=None if max_context is None else whole_number("max_context", max_context, 1),
+            kv_memory=None if kv_memory is None else parse_size(kv_memory, "kv_memory"),
+            kv_dir=None if kv_dir is None else Path(os.path.abspath(os.path.expanduser(kv_dir))),
+            kv_dir_size=DEFAULT_KV_DIR_SIZE if kv_dir_size is None else parse_size(kv_dir_size, "kv_dir_size"),
+            prefix_cache=prefix_cache,
+            speculate=speculate,
+            step_tokens=None if step_tokens is None else whole_number("step_tokens", step_tokens, 1, MAX_STEP_TOKENS),
+        )
+
+
+def default_kv_memory(device: torch.device) -> int:
+    """Half of the memory that is free once the weights are loaded. On a GPU it is taken at once."""
+    if device.type == "cpu":
+        return available_memory() // 2
+    torch.cuda.empty_cache()  # loading leaves blocks with PyTorch's allocator, which would count as used
+    return torch.cuda.mem_get_info(device)[0] // 2

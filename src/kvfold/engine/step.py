@@ -1,0 +1,111 @@
+"""One step: the forward pass over scheduled work, and the tokens that come of it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from kvfold.cache.table import plan
+from kvfold.engine.request import Counts, Request, Work
+from kvfold.engine.sampling import NO_TOKEN, Draw, Sampler
+from kvfold.errors import KvfoldError
+from kvfold.models import Decoder
+
+SCORED_ROWS = 64  # a prompt's logits are made this many rows at a time, never as context x vocabulary
+_NO_TOKEN = "no token can come next: logit_bias or the grammar rules out all of them, or the model's output is NaN"
+
+
+class Stepper:
+    def __init__(self, decoder: Decoder, sampler: Sampler, counts: Counts) -> None:
+        self._decoder, self._sampler, self._counts = decoder, sampler, counts
+        self.updating: Request | None = None  # an interruption may have left this request half changed
+
+    def run(self, step: Sequence[Work]) -> None:
+        """Compute the work, and give each of its requests the new tokens, or an error.
+
+        Afterwards each table holds only real tokens, and its full pages are named.
+        """
+        tokens: list[int] = []
+        positions: list[int] = []
+        for work in step:
+            end = work.request.cache.table.length
+            start = end - work.count - len(work.draft)
+            tokens += work.request.tokens[start : start + work.count]
+            tokens += work.draft
+            positions += range(start, end)
+        tables = [work.request.cache.table for work in step]
+        self._decoder.forward(tokens, positions, plan(tables, [work.count + len(work.draft) for work in step]))
+
+        row, rows = 0, list[int]()
+        ready: list[tuple[Work, int]] = []  # work that has caught up with its request, and its first row of logits
+        for work in step:
+            request = work.request
+            if request.unscored:
+                self._score(request, row - positions[row], positions[row] + work.count)
+            row += work.count + len(work.draft)
+            if request.backlog > 0:
+                continue
+            if len(request.tokens) >= request.max_length:
+                request.finish_reason = "length"
+            else:
+                ready.append((work, len(rows)))
+                rows += range(row - 1 - len(work.draft), row)
+        if ready:
+            self._extend_replies(self._decoder.logits(rows), ready)
+
+        for work in step:
+            work.request.cache.commit(len(work.request.tokens) - bool(work.draft))
+
+    def _score(self, request: Request, origin: int, end: int) -> None:
+        """Use the wanted logits of a prompt's positions before `end`. Position p is row `origin + p` of this step."""
+        while positions := range(request.unscored.start, min(request.unscored.stop, end))[:SCORED_ROWS]:
+            logits = self._decoder.logits([origin + position for position in positions])
+            self.updating = request
+            if request.on_logits is not None:
+                request.on_logits(logits)
+            elif request.prompt_logprobs is not None:
+                following = request.tokens[positions.start + 1 : positions.stop + 1]
+                top = request.options.prompt_logprobs or 0
+                request.prompt_logprobs += self._sampler.score(logits, 0, following, top)
+            request.unscored = request.unscored[len(positions) :]
+            self.updating = None
+
+    def _extend_replies(self, logits: Tensor, ready: list[tuple[Work, int]]) -> None:
+        """Draw each request's next token, and go on through its draft for as long as the draws agree with it.
+
+        A draft decides only how many draws one step can make, never their outcome.
+        """
+        depth = 0
+        while ready:
+            draws, agreeing = [], []
+            for work, row in ready:
+                request = work.request
+                draws.append(Draw(row + depth, request.sampling, len(request.tokens)))
+                if request.constraint is not None:
+                    try:
+                        draws[-1].allowed = request.constraint.allowed()
+                    except Exception as error:
+                        request.error = error
+            for (work, row), token in zip(ready, self._sampler.draw(logits, draws), strict=True):
+                request = work.request
+                if request.error is not None:
+                    continue
+                try:
+                    self._add(request, token, logits, row + depth)
+                except Exception as error:
+                    request.error, self.updating = error, None
+                    continue
+                if depth < len(work.draft) and token == work.draft[depth]:
+                    work.accepted += 1
+                    if request.finish_reason is None:
+                        agreeing.append((work, row))
+            ready, depth = agreeing, depth + 1
+
+    def _add(self, request: Request, token: int, logits: Tensor, row: int) -> None:
+        if token == NO_TOKEN:
+            raise KvfoldError(_NO_TOKEN)
+        top = request.options.logprobs
+        logprob = None if top is None else self._sampler.score(logits, row, [token], top)[0]
+        self.updating = request
+        request.add(token, logprob)
+        self.updating = None
+        self._counts.generated_tokens += 1
