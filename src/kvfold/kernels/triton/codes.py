@@ -15,12 +15,10 @@ PAGE = tl.constexpr(catalog.PAGE)
 GROUP = tl.constexpr(catalog.GROUP)
 F16_MAX = tl.constexpr(pages.F16_MAX)
 F32 = tl.constexpr(catalog.Element.F32.value)
-BF16 = tl.constexpr(catalog.Element.BF16.value)
 F16 = tl.constexpr(catalog.Element.F16.value)
 INT8 = tl.constexpr(catalog.Element.INT8.value)
 INT4 = tl.constexpr(catalog.Element.INT4.value)
 FP8_E4M3 = tl.constexpr(catalog.Element.FP8_E4M3.value)
-FP8_E5M2 = tl.constexpr(catalog.Element.FP8_E5M2.value)
 
 
 @triton.jit
@@ -61,6 +59,22 @@ def half_levels(words: tl.tensor, ELEMENT: tl.constexpr, CENTRE: tl.constexpr) -
         even = _pair(words, ELEMENT, CENTRE, 0)
         odd = _pair(words, ELEMENT, CENTRE, 8)
     return tl.join(even, odd).reshape(words.shape[0], words.shape[1], 8 if ELEMENT == INT4 else 4)
+
+
+@triton.jit
+def _float_level(halves: tl.tensor, BITS: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
+    number = (halves & (0x4B000000 | ((1 << BITS) - 1) << SHIFT)).to(tl.float32, bitcast=True)
+    return number * 2.0**-SHIFT - (2.0 ** (23 - SHIFT) + 2 ** (BITS - 1))
+
+
+@triton.jit
+def float_levels(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """uint32 [a, b] -> float32 [a, b, codes in a word]: integer codes less half their range, at two operations each."""
+    halves = tl.join(words & 0xFFFF, words >> 16) | 0x4B000000  # 2**23, whose last place is worth 1
+    levels = tl.join(_float_level(halves, BITS, 0), _float_level(halves, BITS, 8))
+    if BITS == 4:
+        levels = tl.join(levels, tl.join(_float_level(halves, BITS, 4), _float_level(halves, BITS, 12)))
+    return levels.reshape(words.shape[0], words.shape[1], 32 // BITS)
 
 
 @triton.jit

@@ -1,8 +1,10 @@
 """Where launches go: a GPU, or Triton's interpreter on the CPU."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +16,10 @@ from kvfold.kernels.triton.launch import Chip
 Run = Callable[[], None]
 
 
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
 class Device(Protocol):
     name: str
     chip: Chip
@@ -22,8 +28,8 @@ class Device(Protocol):
     def current(self) -> AbstractContextManager[Any]:
         """The context in which launches are made."""
 
-    def capture(self, run: Run) -> Run:
-        """Record what `run` launches, without running it, and return what replays it."""
+    def capture(self, run: Run, beside: Graph | None) -> Graph:
+        """Record what `run` launches, without running it. It shares scratch memory with `beside`."""
 
 
 class Gpu:
@@ -40,11 +46,12 @@ class Gpu:
     def current(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device)
 
-    def capture(self, run: Run) -> Run:
+    def capture(self, run: Run, beside: Graph | None) -> Graph:
         # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
         graph = torch.cuda.CUDAGraph()
-        with self._capturing, torch.cuda.stream(self._stream):
-            graph.capture_begin(capture_error_mode="thread_local")
+        pool = beside.pool() if isinstance(beside, torch.cuda.CUDAGraph) else None
+        with self._capturing, _no_collection(), torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 run()
             except BaseException:
@@ -52,7 +59,19 @@ class Gpu:
                     graph.capture_end()
                 raise
             graph.capture_end()
-        return graph.replay
+        return graph
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """If the garbage collector freed an old graph in the middle of a capture, CUDA would abandon the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Interpreter:
@@ -68,5 +87,6 @@ class Interpreter:
         with self._running, np.errstate(all="ignore"):  # masked lanes hold NaN and infinities, as they do on a GPU
             yield
 
-    def capture(self, run: Run) -> Run:
-        return run
+    def capture(self, run: Run, beside: Graph | None) -> Graph:
+        """`run` is bound to the tensors and shapes of the step that was captured, as a graph would be."""
+        return SimpleNamespace(replay=run)

@@ -19,7 +19,7 @@ from kvfold.kernels.instructions import HeadLinear, Linear
 from kvfold.kernels.triton.codes import F32, GROUP, INT4, by_pairs, f16_range
 from kvfold.kernels.triton.launch import Chip, Launch, View, blocks, fit, view
 from kvfold.kernels.triton.staging import Step
-from kvfold.kernels.triton.weights import load_codes, load_floats, weight_format
+from kvfold.kernels.triton.weights import load_tile, weight_format
 from kvfold.kernels.weight import Weight
 
 FEW_ROWS = 2
@@ -210,15 +210,8 @@ def _by_group(
     matrix: tl.tensor, height: tl.tensor, row: tl.tensor, start: tl.tensor, x: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
     """float32 [rows, groups]: each group's share of the product with `x` [groups, 32]."""
-    DEPTH: tl.constexpr = x.shape[0] * GROUP
-    if W.scaled:
-        levels, scales = load_codes(matrix, height, row, start, W, DEPTH)
-        sums = tl.sum(levels.to(tl.float32) * x[None, :, :], 2) * (2 * scales.to(tl.float32))
-    else:
-        sums = tl.sum(
-            load_floats(matrix, row, start, W, DEPTH).reshape(row.shape[0], x.shape[0], GROUP) * x[None, :, :], 2
-        )
-    return sums
+    levels, scales = load_tile(matrix, height, row, start, W, x.shape[0] * GROUP, tl.float32)
+    return tl.sum(levels * x[None, :, :], 2) * scales
 
 
 @triton.jit(do_not_specialize=["stack"])
@@ -323,12 +316,8 @@ def _accumulate(
     W: tl.constexpr,
 ) -> tl.tensor:
     """total + weights @ x. The weights go on the left, which is the operand that Hopper takes from registers."""
-    DEPTH: tl.constexpr = x.shape[0]
-    if W.scaled:
-        levels, scales = load_codes(matrix, height, row, start, W, DEPTH)
-        tile = _in_code_order((levels * scales[:, :, None]).reshape(row.shape[0], DEPTH), W)
-    else:
-        tile = load_floats(matrix, row, start, W, DEPTH).to(x.dtype)
+    levels, scales = load_tile(matrix, height, row, start, W, x.shape[0], x.dtype)
+    tile = _in_code_order((levels * scales[:, :, None]).reshape(row.shape[0], x.shape[0]), W)
     return tl.dot(tile, x, total, input_precision="ieee" if W.element == F32 else None)
 
 

@@ -17,18 +17,18 @@ from kvfold.kernels.batch import Batch
 from kvfold.kernels.instructions import Instruction
 from kvfold.kernels.triton.bounds import Bounds
 from kvfold.kernels.triton.buffers import capacity
-from kvfold.kernels.triton.devices import Device, Run
+from kvfold.kernels.triton.devices import Device, Graph, Run
 from kvfold.kernels.triton.lowering import fuse, launches
 from kvfold.kernels.triton.staging import Staging, Step
 
 GRAPH_ROWS = 128  # a longer step's kernels outlast their launches, and its scratch is too large to keep
-GRAPHS = 32  # shapes kept; the least recently used goes first
+GRAPHS = 64  # shapes kept; the least recently used goes first
 
 
 @dataclass
 class _Seen:
     staged: Tensor
-    replay: Run | None = None
+    graph: Graph | None = None
 
 
 class TritonProgram:
@@ -52,9 +52,10 @@ class TritonProgram:
                 return
             self._seen.move_to_end(staging.shape)
             self._upload(staging, seen.staged)
-            if seen.replay is None:
-                seen.replay = self._device.capture(self._runner(staging.step(seen.staged)))
-            seen.replay()
+            if seen.graph is None:
+                beside = next((other.graph for other in self._seen.values() if other.graph is not None), None)
+                seen.graph = self._device.capture(self._runner(staging.step(seen.staged)), beside)
+            seen.graph.replay()
 
     def _first_run(self, staging: Staging, batches: Sequence[Batch], *, keep: bool) -> None:
         self._bounds.check_pages(batches)

@@ -6,7 +6,7 @@ import triton.language as tl
 from kvfold.kernels.instructions import Angles, Embed, Norm
 from kvfold.kernels.triton.launch import Launch, View, blocks, fit, power_of_two, rows_at_once, view
 from kvfold.kernels.triton.staging import Step
-from kvfold.kernels.triton.weights import load_codes, load_floats, weight_format
+from kvfold.kernels.triton.weights import load_tile, weight_format
 
 
 def embed(op: Embed, step: Step) -> Launch:
@@ -79,11 +79,8 @@ def _embed_kernel(
     row = tl.load(ids + token, real, 0).to(tl.int64)
     known = (row >= 0) & (row < height)
     row = tl.where(known, row, 0)
-    if W.scaled:
-        levels, scales = load_codes(table, height, row, start, W, DEPTH)
-        numbers = (levels.to(tl.float32) * (2 * scales.to(tl.float32))[:, :, None]).reshape(ROWS, DEPTH)
-    else:
-        numbers = load_floats(table, row, start, W, DEPTH)
+    levels, scales = load_tile(table, height, row, start, W, DEPTH, tl.float32)
+    numbers = (levels * scales[:, :, None]).reshape(ROWS, DEPTH)
     column = start + tl.arange(0, DEPTH)[None, :]
     numbers = tl.where(known[:, None], numbers, float("nan"))
     tl.store(out.data + token[:, None] * out.row + column, numbers, real[:, None] & (column < W.columns))
