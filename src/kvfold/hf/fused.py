@@ -1,0 +1,136 @@
+"""Running a transformers model's layers on the engine's decoder, for as long as they are what that decoder computes."""
+
+import copy
+import threading
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from transformers import PreTrainedModel
+
+from kvfold.errors import KvfoldError
+from kvfold.hf.packed import PackedTensor
+from kvfold.hf.step import CHUNK, Step
+from kvfold.hf.weights import LowBitLinear, as_stored
+from kvfold.kernels.backend import Backend
+from kvfold.kernels.weight import ROW_BLOCK
+from kvfold.models import FAMILIES, Decoder, build_model, parse_spec
+from kvfold.models.inventory import MatrixEntry, Role, inventory
+
+# transformers leaves these hooks in place once `output_hidden_states` has been used. They do nothing in other calls.
+_RECORDER = "transformers.utils.output_capturing"
+
+
+class Fused:
+    """The decoder for a model as it stood when this was made. `reason` says why there is none, if there is not.
+
+    The decoder shares the modules' packed weights. It stands in for the layers and the final norm only: the embedding
+    and the head stay modules, which are free to be hooked, wrapped or left in float.
+    """
+
+    def __init__(self, body: PreTrainedModel, backend: Backend, weights: str | None) -> None:
+        self._lock = threading.Lock()  # the decoder's buffers serve one call at a time
+        self._decoder: Decoder | None = None
+        self.reason: str | None = None
+        self._watch = _Watch(body, {})
+        if body.config.model_type not in FAMILIES:
+            self.reason = f"the fused decoder does not run {body.config.model_type}"
+        elif weights is None:
+            self.reason = "the weights are not converted"
+        else:
+            modules = _replaced_modules(body)
+            self._watch = _Watch(body, modules)
+            try:
+                self._decoder = _build(body, modules, backend, weights)
+            except KvfoldError as error:
+                self.reason = str(error)
+
+    def is_current(self) -> bool:
+        return self._watch.is_unchanged()
+
+    def run(self, step: Step, embeddings: Tensor, positions: Tensor) -> Tensor:
+        """[batch, columns, hidden] and [batch, columns] -> the last hidden state, shaped as the embeddings."""
+        assert self._decoder is not None
+        inputs, places = step.gather(embeddings), step.gather(positions).numpy(force=True)
+        out = torch.empty_like(inputs)
+        with self._lock, torch.inference_mode():  # in which the buffers can be written, whatever mode made them
+            for chunk in step.chunks:
+                self._decoder.forward_embeddings(inputs[chunk.rows], places[chunk.rows], chunk.batches)
+                out[chunk.rows] = self._decoder.hidden_states(range(chunk.rows.stop - chunk.rows.start))
+        return step.scatter(out)
+
+
+class _Watch:
+    """Notices a new hook, a replaced module or a changed parameter. It runs at every token, so its loops are in C."""
+
+    def __init__(self, body: nn.Module, modules: dict[str, nn.Module]) -> None:
+        watched = modules.values()
+        members: Iterable[dict[str, Any]] = chain(
+            [body._modules], *((m._modules, m._parameters, m._buffers) for m in watched)
+        )
+        hooks = chain(*((m._forward_hooks, m._forward_pre_hooks) for m in watched))
+        self._members = [registry for registry in members if registry]
+        self._hooks = [_global_forward_hooks, _global_forward_pre_hooks, *hooks]
+        self._attributes = [vars(module) for module in watched]  # one more if `forward` is overridden
+        self._held = list(chain.from_iterable(map(dict.values, self._members)))  # so that no id can be reused
+        self._floats = [item for item in self._held if isinstance(item, Tensor) and not isinstance(item, PackedTensor)]
+        self._counted = [tensor for tensor in self._floats if not tensor.is_inference()]
+        self._state = self._read()
+
+    def is_unchanged(self) -> bool:
+        return self._read() == self._state
+
+    def _read(self) -> tuple[object, ...]:
+        return (
+            list(map(id, chain.from_iterable(map(dict.values, self._members)))),
+            list(chain.from_iterable(self._hooks)),
+            sum(map(len, self._attributes)),
+            list(map(Tensor.data_ptr, self._floats)),
+            [tensor._version for tensor in self._counted],
+        )
+
+
+def _replaced_modules(body: nn.Module) -> dict[str, nn.Module]:
+    named = body.named_modules(remove_duplicate=False)
+    return {name: module for name, module in named if name and name.partition(".")[0] != "embed_tokens"}
+
+
+def _build(body: PreTrainedModel, modules: dict[str, nn.Module], backend: Backend, weights: str) -> Decoder:
+    _check_modules(body, modules)
+    # The decoder wants an embedding and a head, which it will never be asked to run, so it gets a token one.
+    config = body.config.to_dict() | {"vocab_size": ROW_BLOCK, "tie_word_embeddings": True, "norm_head": False}
+    spec = parse_spec(config)
+    tensors = {f"model.{name}": as_stored(tensor) for name, tensor in body.state_dict(keep_vars=True).items()}
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(spec.names.embedding)}
+    for entry in inventory(spec):
+        is_float = isinstance(tensors.get(entry.name), Tensor)
+        if isinstance(entry, MatrixEntry) and is_float and entry.parts[0][1] is not Role.ROUTER:
+            raise KvfoldError(f"{entry.name} is not converted")
+    if spec.rope is not None:
+        frequencies = body.get_buffer("rotary_emb.inv_freq").float().cpu()
+        if not torch.allclose(frequencies, spec.rope.frequencies(), rtol=0.01, atol=1e-7):  # it may be held in 16 bits
+            raise KvfoldError("rotary_emb has other frequencies than the config gives")
+    tensors[f"{spec.names.embedding}.weight"] = torch.zeros(ROW_BLOCK, spec.hidden)
+    with torch.no_grad():
+        return Decoder(build_model(config, tensors, backend=backend, weights=weights), CHUNK)
+
+
+def _check_modules(body: PreTrainedModel, modules: dict[str, nn.Module]) -> None:
+    """Raise unless the modules are those that transformers builds from the config, with nothing attached."""
+    if not type(body).__module__.startswith(("transformers.models.", "kvfold.")):
+        raise KvfoldError(f"{type(body).__name__} is not transformers' own class")
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        raise KvfoldError("a forward hook is registered for all modules")
+    with torch.device("meta"):
+        expected = {name: type(m) for name, m in _replaced_modules(type(body)(copy.deepcopy(body.config))).items()}
+    for name, module in modules.items():
+        if (nn.Linear if type(module) is LowBitLinear else type(module)) is not expected.pop(name, None):
+            raise KvfoldError(f"{name} is wrapped or replaced, by {type(module).__name__}")
+        hooks = [hook for hook in module._forward_hooks.values() if getattr(hook, "__module__", None) != _RECORDER]
+        if hooks or module._forward_pre_hooks or "forward" in vars(module):
+            raise KvfoldError(f"{name} is hooked")
+    if expected:
+        raise KvfoldError(f"{next(iter(expected))} has been removed")

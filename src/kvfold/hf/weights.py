@@ -1,0 +1,121 @@
+"""Swapping a model's float matrices for low-bit ones."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import Element
+from kvfold.hf.baichuan import NormalizedHead
+from kvfold.hf.packed import PackedTensor
+from kvfold.kernels.backend import Backend
+from kvfold.models import Matrix, pack_matrix, parse_spec
+from kvfold.models.inventory import MatrixEntry, Role, inventory
+from kvfold.models.matrix import naming
+
+
+class LowBitLinear(nn.Linear):
+    """A linear whose weight is a `PackedTensor`. It is still an `nn.Linear`, which is what PEFT looks for."""
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, weights={getattr(self.weight, 'formats', self.weight.dtype)}"
+
+
+def convert(model: PreTrainedModel, backend: Backend, element: Element, kept: Collection[str]) -> None:
+    """Pack the decoder's linears and experts, the embedding and the head, but for the modules named in `kept`."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for key in kept:
+        if not any(_lies_in(name, key) for name in parameters):
+            raise KvfoldError(f"modules_to_not_convert names {key!r}, but the model has no such module")
+    spared = {id(tensor) for name, tensor in parameters.items() if any(_lies_in(name, key) for key in kept)}
+    matrices: dict[int, Matrix] = {}  # by parameter, so that a tied head shares the embedding's
+    for name, owner, roles in _targets(model):
+        tensor = parameters[name]
+        if id(tensor) in spared or id(tensor) in matrices:
+            continue
+        with naming(name):
+            if type(tensor) is not nn.Parameter or not tensor.is_floating_point() or tensor.element_size() < 2:
+                raise KvfoldError("it is already quantized or sharded: start from the float model")
+            source = owner.normalized() if isinstance(owner, NormalizedHead) else tensor
+            source = source.mT if _is_transposed(owner) else source
+            runs = roles if isinstance(roles, tuple) else ((source.shape[-2], roles),)
+            matrices[id(tensor)] = pack_matrix(backend, source, [(rows, role.element(element)) for rows, role in runs])
+    # Nothing changes until all is packed, so that an error leaves the model as it was.
+    install(model, {name: matrices[id(p)] for name, p in parameters.items() if id(p) in matrices}, backend)
+
+
+def install(model: PreTrainedModel, matrices: Mapping[str, Matrix], backend: Backend) -> None:
+    """Replace parameters, by name. Names that are given one matrix end up tied."""
+    made: dict[Matrix, nn.Parameter] = {}
+    for name, matrix in matrices.items():
+        path, _, attribute = name.rpartition(".")
+        owner, old = model.get_submodule(path), model.get_parameter(name)
+        packed = PackedTensor(matrix, backend, old.dtype, _is_transposed(owner), old.dim() == 3)
+        if packed.shape != old.shape:
+            raise KvfoldError(f"{name} has shape {list(packed.shape)}, but the config calls for {list(old.shape)}")
+        setattr(owner, attribute, made.setdefault(matrix, nn.Parameter(packed, requires_grad=False)))
+        if type(owner) in (nn.Linear, NormalizedHead):
+            owner.__class__ = LowBitLinear
+        if old.dim() == 3:
+            owner.config._experts_implementation = "eager"  # type: ignore[union-attr]  # the others take whole stacks
+    if matrices:
+        model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise KvfoldError("save_pretrained cannot write low-bit weights: use kvfold.save_low_bit")
+
+
+def _lies_in(parameter: str, module: str) -> bool:
+    return f".{module}." in f".{parameter}."
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+
+
+def _targets(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module, Role | tuple[tuple[int, Role], ...]]]:
+    """Each parameter to pack, with its module and its role, or those of its runs of rows."""
+    layout = None
+    with suppress(KvfoldError):  # the engine's families are packed just as the engine packs them
+        entries = inventory(parse_spec(model.config.to_dict()))
+        layout = {entry.name: entry.parts for entry in entries if isinstance(entry, MatrixEntry)}
+    decoder = model.get_decoder()
+    inside = {module: name for name, module in decoder.named_modules()}
+    ends = {_unwrapped(decoder.get_input_embeddings()), _unwrapped(model.get_output_embeddings())}
+    adapters = {m for wrapper in inside if hasattr(wrapper, "base_layer") for m in wrapper.modules()}
+    adapters -= {_unwrapped(module) for module in inside if hasattr(module, "base_layer")}
+    for path, module in model.named_modules():
+        if module in ends and isinstance(module, nn.Linear | nn.Embedding):
+            yield f"{path}.weight", module, Role.SENSITIVE
+        elif module in inside and module not in adapters:
+            leaf = inside[module].replace(".base_layer", "")
+            for attribute in _matrix_names(module, leaf):
+                name = f"{path}.{attribute}"
+                if layout is None:
+                    yield name, module, Role.SENSITIVE if leaf.endswith("v_proj") else Role.BULK
+                elif runs := layout.get(f"model.{leaf}.{attribute}"):
+                    yield name, module, runs
+
+
+def _matrix_names(module: nn.Module, path: str) -> list[str]:
+    if isinstance(module, nn.Linear | Conv1D):
+        is_router = path.endswith((".gate", ".router"))  # a small error there flips a choice of experts
+        return [] if is_router else ["weight"]
+    is_experts = hasattr(module, "is_transposed")
+    return [name for name, tensor in module.named_parameters(recurse=False) if is_experts and tensor.dim() == 3]
+
+
+def _unwrapped(module: nn.Module | None) -> nn.Module | None:
+    """What one of PEFT's layers wraps."""
+    while hasattr(module, "base_layer"):
+        module = module.base_layer  # type: ignore[union-attr, assignment]
+    return module
+
+
+def as_stored(tensor: Tensor) -> Matrix | Tensor:
+    return tensor.matrix if isinstance(tensor, PackedTensor) else tensor

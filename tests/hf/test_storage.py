@@ -1,0 +1,102 @@
+"""`save_low_bit` and `load_low_bit`."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+import kvfold
+from kvfold import KvfoldError
+from kvfold.hf.packed import PackedTensor
+from kvfold.kernels import get_backend
+from kvfold.models import load_model, save_converted
+from tests.hf.support import assert_near, optimized, randomize, stock, tokens
+from tests.models.running import logits
+from tests.tiny_models import save_tiny_model
+
+IDS = tokens(1, 70)
+
+
+@pytest.mark.parametrize(
+    ("family", "weights", "dtype"),
+    [
+        ("qwen2", "int4", torch.float32),
+        ("llama", "fp8_e4m3", torch.bfloat16),
+        ("deepseek_v3", "int8", torch.float32),
+        ("gpt2", "int4", torch.float32),
+        ("gemma3_text", "int8", torch.float32),
+        ("gpt_oss", "int8", torch.float32),
+    ],
+)
+def test_a_round_trip_is_bit_identical(family, weights, dtype, tmp_path):
+    model = stock(family)
+    for parameter in model.parameters():  # as from_pretrained casts, which leaves RoPE's frequencies alone
+        parameter.data = parameter.data.to(dtype)
+    kvfold.optimize(model, weights=weights).generation_config.update(do_sample=True, top_k=7)
+    kvfold.save_low_bit(model, tmp_path)
+    loaded = kvfold.load_low_bit(tmp_path)
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+    assert (type(loaded), loaded.dtype, repr(loaded.kvfold)) == (type(model), dtype, repr(model.kvfold))
+    assert loaded.get_memory_footprint() == model.get_memory_footprint()
+    assert loaded.generation_config.top_k == 7
+    kvfold.save_low_bit(loaded, tmp_path)  # over the files that it came from
+    assert torch.equal(kvfold.load_low_bit(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_another_head_and_unconverted_modules_are_kept(tmp_path):
+    model = randomize(AutoModelForSequenceClassification.from_config(stock().config))
+    kvfold.save_low_bit(kvfold.optimize(model, weights="int4", modules_to_not_convert=["o_proj"]), tmp_path)
+    loaded = kvfold.load_low_bit(tmp_path)
+    assert not isinstance(loaded.model.layers[0].self_attn.o_proj.weight, PackedTensor)
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize(("family", "tied"), [("qwen2", True), ("deepseek_v2", False)])
+def test_the_engine_and_the_drop_in_open_each_others_files(family, tied, tmp_path):
+    source, backend = save_tiny_model(tmp_path / "source", family, tie_word_embeddings=tied), get_backend()
+    engine = load_model(source, backend=backend, weights="int4")
+    model = kvfold.optimize(AutoModelForCausalLM.from_pretrained(source), weights="int4", kv="f16")
+    kvfold.save_low_bit(model, tmp_path / "ours")
+    ids = IDS[0].tolist()
+    assert torch.equal(logits(load_model(tmp_path / "ours", backend=backend), ids), logits(engine, ids))
+    assert AutoTokenizer.from_pretrained(tmp_path / "ours").chat_template
+
+    save_converted(tmp_path / "theirs", engine.tensors, config=engine.config, weights="int4", backend=backend)
+    loaded = kvfold.load_low_bit(tmp_path / "theirs", kv="f16")
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+    assert_near(loaded(IDS).logits[0], logits(engine, ids), 0.02)
+    assert loaded.kvfold.path == "fused"
+
+
+def test_only_low_bit_models_are_saved_and_loaded(tmp_path):
+    for model in (stock(), optimized()):
+        with pytest.raises(KvfoldError, match="no low-bit weights"):
+            kvfold.save_low_bit(model, tmp_path)
+    with pytest.raises(KvfoldError, match="not a converted model"):
+        kvfold.load_low_bit(save_tiny_model(tmp_path))
+    with pytest.raises(KvfoldError, match="choose another folder"):
+        kvfold.save_low_bit(optimized(weights="int8"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"quantization_config": {"quant_method": "kvfold", "version": 99, "weights": "int8"}}, "format 99"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"num_hidden_layers": 3}, r"lacks model\.layers\.2"),
+        ({"num_hidden_layers": 1}, r"holds model\.layers\.1"),
+        ({"intermediate_size": 64}, "the config calls for"),
+        ({"hidden_size": "wide"}, "cannot build"),
+        (None, r"kvfold\.safetensors"),
+    ],
+)
+def test_a_newer_or_damaged_model(fields, message, tmp_path):
+    kvfold.save_low_bit(optimized(weights="int8"), tmp_path)
+    config, weights = tmp_path / "config.json", tmp_path / "kvfold.safetensors"
+    if fields is None:
+        weights.write_bytes(weights.read_bytes()[:-100])
+    else:
+        config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    with pytest.raises(KvfoldError, match=message):
+        kvfold.load_low_bit(tmp_path)
