@@ -12,6 +12,7 @@ from kvfold.formats.layout import PageLayout
 from kvfold.kernels.batch import Batch, Pages
 from kvfold.kernels.instructions import Append, Attend, Seal
 from tests.kernels import oracle
+from tests.kernels.rig import assert_close, attention_error
 
 LAYERS, LAYER = 3, 1
 POISON = 0xFF  # as f16, and as either FP8 type, these bytes are NaN
@@ -152,6 +153,16 @@ class Step:
         for view, new in zip(codec.open_views(layout, pages), codec.to_stored(layout, keys, values), strict=True):
             view[at // PAGE, :, at % PAGE] = new
         return pages
+
+
+def check(step, queries=None, slack=1, **options):
+    """Hold a step's output and log-sum-exp to the oracle's, and return them."""
+    queries = step.shape.queries(sum(step.counts)) if queries is None else queries
+    (out, lse), (expected, expected_lse) = step.actual(queries, **options), step.expected(queries, **options)
+    tolerance = slack * attention_error(step.rig.backend, step.shape.kv)
+    assert_close(out, expected, tolerance)
+    torch.testing.assert_close(lse.double(), expected_lse, atol=tolerance, rtol=2e-6)
+    return out, lse
 
 
 def generate(rig, shape, sequences, schedule, **options):

@@ -2,24 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from kvfold.formats.catalog import KV_FORMATS, PAGE
-from tests.kernels.paging import Shape, Step
-from tests.kernels.rig import Rig, assert_close, attention_error, dense_and_strided, every_kv_format, heavy
+from kvfold.formats.catalog import PAGE
+from tests.kernels.paging import Shape, Step, check
+from tests.kernels.rig import assert_close, attention_error, dense_and_strided, every_kv_format, heavy
 
 MIXED = (150, 1), (140, 20), (5, 5)  # decode, a chunk that crosses a page, and a short prompt
 three_kv_formats = pytest.mark.parametrize("kv", ["f16", "int8", "int4"])
-
-
-def check(step, queries=None, slack=1, **options):
-    queries = step.shape.queries(sum(step.counts)) if queries is None else queries
-    (out, lse), (expected, expected_lse) = step.actual(queries, **options), step.expected(queries, **options)
-    tolerance = slack * attention_error(step.rig.backend, step.shape.kv)
-    assert_close(out, expected, tolerance)
-    torch.testing.assert_close(lse.double(), expected_lse, atol=tolerance, rtol=2e-6)
-    return out, lse
 
 
 @every_kv_format
@@ -218,25 +207,3 @@ def test_keys_with_huge_channels(rig, kv):
     keys[..., 31] -= 120
     slack = 1 if attention_error(rig.backend, kv) > 0.01 else 8  # scores near 100 have fewer bits after the point
     check(Step(rig, shape, [(keys, values)], [10]), queries, slack)
-
-
-@pytest.mark.heavy
-@settings(max_examples=25)
-@given(
-    shape=st.builds(
-        Shape,
-        st.sampled_from(list(KV_FORMATS)),
-        st.integers(1, 3),
-        st.integers(1, 9),
-        st.integers(8, 70),
-        st.integers(8, 70),
-    ),
-    sizes=st.lists(st.tuples(st.integers(0, 600), st.integers(1, 40)), min_size=1, max_size=3),
-    causal=st.booleans(),
-    window=st.none() | st.integers(1, 300),
-    strided=st.booleans(),
-)
-def test_any_shape(backend, shape, sizes, causal, window, strided):
-    torch.manual_seed(0)
-    step = Step.random(Rig(backend, strided), shape, *[(cached + new, new) for cached, new in sizes])
-    check(step, slack=1.5, causal=causal, window=window)

@@ -8,7 +8,7 @@ from kvfold.formats.catalog import KV_FORMATS, PAGE
 from kvfold.kernels.instructions import Append, Seal
 from tests.kernels import oracle
 from tests.kernels.paging import LAYER, POISON, Shape, generate, poisoned_pages, writes
-from tests.kernels.rig import assert_close, assert_same_bits, dense_and_strided, every_kv_format, heavy
+from tests.kernels.rig import assert_same_bits, dense_and_strided, every_kv_format, heavy
 
 SIZES = [(32, 32, False), (17, 40, False), (6, 21, True), heavy(128, 128, False), heavy(64, 512, True)]
 every_size = pytest.mark.parametrize(("key_dim", "value_dim", "latent"), SIZES)
@@ -38,20 +38,6 @@ def appended(shape, pages, keys, values, slots):
     return pages
 
 
-def assert_same_pages(backend, layout, actual, expected, *, packed):
-    if backend.name != "triton":
-        return assert_same_bits(actual, expected)
-    # A GPU divides and fuses multiply-adds in its own way, which moves the odd number to the next code.
-    actual, untouched = actual.cpu(), (expected == POISON).all(dim=-1)
-    assert (actual[untouched] == POISON).all()
-    assert (actual[~untouched] != expected[~untouched]).double().mean() < 0.01
-    pairs = zip(*(codec.read(layout, x[~untouched], packed=packed) for x in (actual, expected)), strict=True)
-    for numbers, expected_numbers in pairs:
-        assert torch.equal(numbers.isnan(), expected_numbers.isnan())
-        assert_close(numbers.nan_to_num(), expected_numbers.nan_to_num(), 0.1 if packed else 1e-3)
-    return None
-
-
 @pytest.mark.parametrize("kv", ["int8", "int4"])  # values are stored as they come, or rotated
 @every_size
 @dense_and_strided
@@ -62,7 +48,7 @@ def test_append(rig, kv, key_dim, value_dim, latent):
     slots[[0, 40, 99]] = -1
     expected = appended(shape, pages.open, keys, values, slots)
     rig.run([Append(keys=rig.input(keys), values=rig.input(values), layer=LAYER)], 100, writes(pages, slots.tolist()))
-    assert_same_pages(rig.backend, shape.layout, pages.open, expected, packed=False)
+    assert_same_bits(pages.open, expected)
     assert (pages.packed == POISON).all()
 
 
@@ -78,7 +64,7 @@ def test_seal(rig, kv, key_dim, value_dim, latent):
     expected = pages.packed.cpu().clone()
     expected[[3, 0], LAYER] = codec.seal(shape.layout, full[[1, 2], LAYER])
     rig.run([Seal(layer=LAYER)], 1, writes(pages, seals=[(1, 3), (2, 0)]))
-    assert_same_pages(rig.backend, shape.layout, pages.packed, expected, packed=True)
+    assert_same_bits(pages.packed, expected)
     assert_same_bits(pages.open, full)
 
 
