@@ -161,7 +161,8 @@ def check(step, queries=None, slack=1, **options):
     (out, lse), (expected, expected_lse) = step.actual(queries, **options), step.expected(queries, **options)
     tolerance = slack * attention_error(step.rig.backend, step.shape.kv)
     assert_close(out, expected, tolerance)
-    torch.testing.assert_close(lse.double(), expected_lse, atol=tolerance, rtol=2e-6)
+    rounding = 2**-11 if step.rig.backend.name == "triton" else 2e-6  # an f16 query moves all its scores alike
+    torch.testing.assert_close(lse.double(), expected_lse, atol=tolerance, rtol=rounding)
     return out, lse
 
 
