@@ -6,12 +6,19 @@ from collections.abc import Sequence
 
 import typer
 
+from kvfold.cli.bench import bench
+from kvfold.cli.cache import cache
+from kvfold.cli.chat import chat
+from kvfold.cli.convert import convert
+from kvfold.cli.eval import eval_
 from kvfold.cli.info import info
 from kvfold.cli.options import expand_groups
+from kvfold.cli.plan import plan
+from kvfold.cli.run import run
 from kvfold.cli.terminal import note
 from kvfold.errors import KvfoldError
 
-COMMANDS = (info,)
+COMMANDS = (run, chat, eval_, bench, plan, convert, cache, info)
 
 app = typer.Typer(
     help="Run language models at long context, from a low-bit paged KV cache.",
@@ -21,7 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in COMMANDS:
-    app.command()(expand_groups(command))
+    app.command(command.__name__.removesuffix("_"))(expand_groups(command))
 
 
 def main(args: Sequence[str] | None = None) -> None:

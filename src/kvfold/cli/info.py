@@ -4,26 +4,24 @@ import platform
 from importlib.metadata import version
 
 from kvfold import __version__
+from kvfold.cache.sizes import available_memory
 from kvfold.cli.options import Device, Threads, default_kv_dir
 from kvfold.cli.terminal import size
 
 
 def info(device: Device = "auto", threads: Threads = None) -> None:
     """Show the CPU path, the threads and the versions in use."""
-    import psutil
-
     from kvfold.kernels import get_backend
     from kvfold.kernels.cpu import supported_isas
 
     backend = get_backend(device, threads)
-    memory = psutil.virtual_memory()
     facts = {
         "kvfold": __version__,
         "back end": backend.name,
         "path": backend.path,
         "CPU paths": ", ".join(supported_isas()),
         "threads": backend.threads,
-        "memory": f"{size(memory.available)} available of {size(memory.total)}",
+        "free memory": size(available_memory()),
         "disk cache": default_kv_dir(),
         "system": platform.platform(),
         "python": platform.python_version(),

@@ -20,21 +20,21 @@ from kvfold.formats.catalog import KV_FORMATS, WEIGHT_FORMATS, kv_format, weight
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _option(panel: str, metavar: str, help: str, *names: str, **settings: Any) -> Any:
+def option(panel: str, metavar: str, help: str, *names: str, **settings: Any) -> Any:
     return Option(*names, metavar=metavar, help=help, rich_help_panel=panel, **settings)
 
 
-Model = Annotated[str, _option("Model", "NAME", "A name on the Hugging Face hub, or a folder.", "--model", "-m")]
-Revision = Annotated[str | None, _option("Model", "REF", "A branch, tag or commit on the hub.", "--revision")]
+Model = Annotated[str, option("Model", "NAME", "A name on the Hugging Face hub, or a folder.", "--model", "-m")]
+Revision = Annotated[str | None, option("Model", "REF", "A branch, tag or commit on the hub.", "--revision")]
 Weights = Annotated[
     str | None,
-    _option("Model", "FORMAT", f"{', '.join(WEIGHT_FORMATS)}.", show_default="int8, or as the model was converted"),
+    option("Model", "FORMAT", f"{', '.join(WEIGHT_FORMATS)}.", show_default="int8, or as the model was converted"),
 ]
-Device = Annotated[str, _option("Model", "NAME", "auto, cpu, cuda or cuda:N.")]
-Threads = Annotated[int | None, _option("Model", "N", "CPU threads.", show_default="the cores available")]
+Device = Annotated[str, option("Model", "NAME", "auto, cpu, cuda or cuda:N.")]
+Threads = Annotated[int | None, option("Model", "N", "CPU threads.", show_default="the cores available")]
 KvDir = Annotated[
     Path | None,
-    _option("Cache", "FOLDER", "Where prefixes are kept across runs.", show_default="the user's cache folder"),
+    option("Cache", "FOLDER", "Where prefixes are kept across runs.", show_default="the user's cache folder"),
 ]
 
 
@@ -52,15 +52,16 @@ class LlmOptions:
     weights: Weights = None
     device: Device = "auto"
     threads: Threads = None
-    kv: Annotated[str, _option("Cache", "FORMAT", f"{', '.join(KV_FORMATS)}.")] = "int8"
+    kv: Annotated[str, option("Cache", "FORMAT", f"{', '.join(KV_FORMATS)}.")] = "int8"
     max_context: Annotated[
-        int | None, _option("Cache", "TOKENS", "The longest sequence.", show_default="the model's limit")
+        int | None, option("Cache", "TOKENS", "The longest sequence.", show_default="the model's limit")
     ] = None
-    kv_memory: Annotated[str | None, _option("Cache", "SIZE", "A hard cap on the cache's memory, such as 2GB.")] = None
+    kv_memory: Annotated[str | None, option("Cache", "SIZE", "A hard cap on the cache's memory, such as 2GB.")] = None
     kv_dir: KvDir = None
-    no_kv_dir: Annotated[bool, _option("Cache", "", "Keep nothing on disk.", "--no-kv-dir")] = False
-    speculate: Annotated[str | None, _option("Speculation", "KIND", "ngram, self, or draft with --draft-model.")] = None
-    draft_model: Annotated[str | None, _option("Speculation", "NAME", "The smaller model that drafts.")] = None
+    kv_dir_size: Annotated[str | None, option("Cache", "SIZE", "A cap on that folder.", show_default="8GB")] = None
+    no_kv_dir: Annotated[bool, option("Cache", "", "Keep nothing on disk.", "--no-kv-dir")] = False
+    speculate: Annotated[str | None, option("Speculation", "KIND", "ngram, self, or draft with --draft-model.")] = None
+    draft_model: Annotated[str | None, option("Speculation", "NAME", "The smaller model that drafts.")] = None
 
     def __post_init__(self) -> None:
         # Checked here as well as in the engine, so that a slip is reported before PyTorch has loaded.

@@ -7,12 +7,13 @@ from typing import BinaryIO
 
 from kvfold.errors import KvfoldError
 
+STDIN = Path("-")
 MAX_CHARACTERS = 64_000_000  # some 16 million tokens: past any context, and it ends an endless stream
 
 
-def read_text(path: Path | None) -> str:
-    """The UTF-8 text of a file, or of standard input for None, without a BOM and with every line ending as LF."""
-    if path is None:
+def read_text(path: Path) -> str:
+    """The UTF-8 text of a file, or of standard input for `STDIN`, without a BOM and with every line ending as LF."""
+    if path == STDIN:
         return _decode(sys.stdin.buffer, "standard input")
     try:
         with path.open("rb") as file:

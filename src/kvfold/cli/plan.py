@@ -1,0 +1,55 @@
+"""`kvfold plan`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+from kvfold.cache.sizes import available_memory, parse_size
+from kvfold.cli.options import DEFAULT_MODEL, Model, Revision
+from kvfold.cli.report import Json, KvList, WeightsList, kv_list, print_json, print_table, weights_list
+from kvfold.cli.terminal import printable, size
+from kvfold.errors import KvfoldError
+
+
+def plan(
+    model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
+    weights: WeightsList = None,
+    kv: KvList = "all",
+    context: Annotated[
+        int | None, Option(min=1, metavar="TOKENS", help="The length to cost.", show_default="the model's limit")
+    ] = None,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Room for weights and cache, such as 8GB.", show_default="what is free")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show what each format takes, and the longest context that fits. Only the model's config is read."""
+    formats, caches = None if weights is None else weights_list(weights), kv_list(kv)
+    given = None if memory is None else parse_size(memory, "--memory")
+
+    from kvfold.measure.plan import make_plan
+    from kvfold.models import read_spec
+
+    spec = read_spec(model, revision)
+    if context is not None and context > spec.max_context:
+        raise KvfoldError(f"--context is {context:,} tokens, but the model's limit is {spec.max_context:,}")
+    formats = formats or weights_list(spec.saved_weights or "all")
+    room = given or available_memory()
+    result = make_plan(spec, weights=formats, kv=caches, context=context or spec.max_context, memory=room)
+    if json:
+        print_json(model=model, **asdict(result))
+        return
+
+    print(f"{printable(model)}: {spec.family}, {spec.layers} layers, a context of up to {spec.max_context:,} tokens\n")
+    print_table(
+        ["cache", "a token", f"{result.context:,} tokens"],
+        ([name, size(cache.bytes_per_token), size(cache.bytes)] for name, cache in result.kv.items()),
+    )
+    print(f"\nThe longest context in {size(room)}{'' if given else ' of free memory'}, by cache format:\n")
+    longest = {name: [cache.longest_context[name] for cache in result.kv.values()] for name in formats}
+    print_table(
+        ["weights", "size", *caches],
+        ([name, size(result.weights[name]), *(f"{n:,}" if n else "-" for n in longest[name])] for name in formats),
+    )

@@ -1,0 +1,43 @@
+"""`kvfold run`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvfold.cli.options import LlmOptions
+from kvfold.cli.reply import Files, Sampling, System, closing_line, opening, question, read_documents, show
+from kvfold.cli.terminal import note, progress_bars
+from kvfold.cli.text import STDIN, read_text
+from kvfold.errors import KvfoldError
+
+
+def run(
+    options: LlmOptions,
+    sampling: Sampling,
+    prompt: Annotated[str | None, Argument(help="What to ask.", show_default="standard input")] = None,
+    files: Files = None,
+    system: System = None,
+    raw: Annotated[bool, Option("--raw", help="Use no chat template: continue the documents and the prompt.")] = False,
+) -> None:
+    """Answer one prompt, and stream the reply to standard output."""
+    if raw and system is not None:
+        raise KvfoldError("--system needs the chat template, which --raw turns off")
+    documents = read_documents(files)
+    if prompt is None:
+        prompt = "" if sys.stdin.isatty() or STDIN in (files or ()) else read_text(STDIN)
+    if not ("".join((*documents, prompt)) if raw else prompt.strip()):
+        raise KvfoldError(
+            'there is no prompt: give it as an argument, as in `kvfold run "Hello"`, or on standard input'
+        )
+
+    from kvfold.engine import LLM
+
+    with progress_bars() as progress, LLM(**options.arguments(), progress=progress) as llm:
+        if llm.tokenizer is None:
+            raise KvfoldError(f"{options.model} has no tokenizer, so it cannot read text")
+        if raw:
+            stream = llm.stream("".join((*documents, prompt)), **sampling.arguments())
+        else:
+            stream = llm.chat([*opening(system), question(documents, prompt)], stream=True, **sampling.arguments())
+        note(closing_line(show(stream, []), llm))
