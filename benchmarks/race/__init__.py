@@ -1,0 +1,1 @@
+"""The race against llama.cpp, OpenVINO GenAI and transformers. `setup` builds the peers, and `__main__` runs it."""
