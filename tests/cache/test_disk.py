@@ -1,0 +1,169 @@
+import errno
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from kvfold.cache import disk
+from kvfold.cache.disk import DiskStore
+from kvfold.cache.folder import clear, list_shelves
+from kvfold.cache.pool import PACKED
+from kvfold.cache.prefix import CachedSequence
+from kvfold.cache.table import PageTable
+from kvfold.formats.catalog import PAGE
+from tests.cache.pages import FULL, WINDOWED, assert_holds, forward, new_pool
+
+GOLDEN = Path(__file__).parent / "golden"
+TOKENS = [position % 7 % 4 for position in range(4 * PAGE)]
+
+
+def opened(root, tokens=TOKENS, *, groups=(FULL,), kv="int8", limit=10**9, memory=None, identity="a"):
+    pool, store = new_pool(groups, kv, limit=memory), DiskStore(root, {"fingerprint": identity}, "tiny", limit)
+    pool.on_evict = store.rescue
+    return CachedSequence(PageTable(pool), tokens, "", store), store
+
+
+def save(root, tokens=TOKENS, **options):
+    sequence, store = opened(root, tokens, **options)
+    forward([sequence.table], [tokens])
+    sequence.commit(len(tokens))
+    store.close()
+    return sequence
+
+
+def load(root, tokens=TOKENS, **options):
+    """How many pages a new pool gets from the folder. They must be the right ones."""
+    sequence, store = opened(root, tokens, **options)
+    sequence.restore(sequence.match(len(tokens) // PAGE))
+    store.close()
+    assert_holds(sequence.table, tokens[: sequence.table.length])
+    sequence.table.pool.check(sequence.table.references())
+    return sequence.table.length // PAGE
+
+
+def file_of(root, sequence, page):
+    return next(root.glob(f"*/{sequence.name(page).hex()}.page"))
+
+
+@pytest.mark.parametrize("kv", ["int8", "int4", "f16"])
+def test_pages_come_back_only_under_the_same_identity(tmp_path, kv):
+    save(tmp_path, groups=(FULL, WINDOWED), kv=kv)
+    assert load(tmp_path, groups=(FULL, WINDOWED), kv=kv) == 4
+    assert load(tmp_path, groups=(FULL, WINDOWED), kv=kv, identity="b") == 0
+
+
+def test_files_of_version_1_are_read_and_written_unchanged(tmp_path):
+    shutil.copytree(GOLDEN, tmp_path / "old")
+    assert load(tmp_path / "old", TOKENS[: 2 * PAGE], kv="int4") == 2
+    save(tmp_path / "new", TOKENS[: 2 * PAGE], kv="int4")
+    written, golden = ({p.name: p.read_bytes() for p in root.glob("*/*.page")} for root in (tmp_path / "new", GOLDEN))
+    assert written == golden
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:10],
+        lambda data: data[:-1],
+        lambda data: data + b"\0",
+        lambda data: bytes(len(data)),
+        lambda data: data[:4] + b"\2" + data[5:],
+        lambda data: data[:30] + bytes([data[30] ^ 1]) + data[31:],
+        lambda data: data[:-100] + bytes([data[-100] ^ 1]) + data[-99:],
+    ],
+    ids=["empty", "half a header", "short", "long", "zeros", "version", "name", "one bit"],
+)
+def test_a_damaged_file_is_a_warning_and_is_written_again(tmp_path, damage):
+    path = file_of(tmp_path, save(tmp_path), 2)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.warns(RuntimeWarning, match="damaged"):
+        assert load(tmp_path) == 2
+    save(tmp_path)
+    assert load(tmp_path) == 4
+
+
+def test_a_full_disk_is_one_warning_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(tmp_path, TOKENS[:PAGE])
+    monkeypatch.setattr(disk.os, "replace", full)
+    with pytest.warns(RuntimeWarning, match="No space left") as caught:
+        save(tmp_path)
+    assert len(caught) == 1
+    assert not list(tmp_path.glob("*/*.partial"))
+    assert load(tmp_path) == 1
+
+
+def test_a_folder_that_cannot_be_made_is_a_warning(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    with pytest.warns(RuntimeWarning, match="cannot use"):
+        save(tmp_path / "file")
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_another_users_shelf_is_not_trusted(tmp_path, monkeypatch):
+    save(tmp_path)
+    user = os.getuid()
+    monkeypatch.setattr(disk.os, "getuid", lambda: user + 1)
+    with pytest.warns(RuntimeWarning, match="another user"):
+        assert load(tmp_path) == 0
+
+
+def test_everything_is_private(tmp_path):
+    save(tmp_path / "pages")
+    paths = list(tmp_path.rglob("*"))
+    assert len(paths) == 7
+    assert not any(path.stat().st_mode & 0o077 for path in paths)
+
+
+def test_the_limit_takes_the_ends_of_the_least_recently_used_prefixes(tmp_path):
+    texts = [[first, *TOKENS[1:]] for first in range(3)]
+    limit = 10 * file_of(tmp_path, save(tmp_path, texts[0]), 0).stat().st_size
+    save(tmp_path, texts[1], identity="b", limit=limit)
+    assert load(tmp_path, texts[0]) == 4
+    save(tmp_path, texts[2], limit=limit)
+    assert sum(shelf.bytes for shelf in list_shelves(tmp_path)) <= limit
+    assert [load(tmp_path, texts[0]), load(tmp_path, texts[1], identity="b"), load(tmp_path, texts[2])] == [4, 2, 4]
+
+
+def test_only_abandoned_partial_files_are_swept(tmp_path):
+    shelf = file_of(tmp_path, save(tmp_path, TOKENS[:PAGE]), 0).parent
+    for name in ("old.partial", "new.partial"):
+        (shelf / name).write_bytes(b"half")
+    os.utime(shelf / "old.partial", (0, 0))
+    save(tmp_path)
+    assert [path.name for path in shelf.glob("*.partial")] == ["new.partial"]
+
+
+def test_pages_evicted_before_their_turn_are_still_written(tmp_path):
+    sequence, store = opened(tmp_path, memory=40_000)
+    pool, gate = sequence.table.pool, threading.Event()
+    store._writer.submit(gate.wait)
+    try:
+        forward([sequence.table], [TOKENS])
+        sequence.commit(len(TOKENS))
+        sequence.table.release()
+        arena = pool.arenas[0][PACKED]
+        for _ in range(arena.capacity):
+            arena.slots[pool.take(arena)] = 255
+    finally:
+        gate.set()
+    store.close()
+    assert load(tmp_path) == 4
+
+
+def test_a_folder_cleared_under_a_running_engine_fills_again(tmp_path):
+    save(tmp_path)
+    sequence, store = opened(tmp_path)
+    found = sequence.match(4)
+    clear(*list_shelves(tmp_path))
+    sequence.restore(found)
+    assert (found, sequence.table.length) == (4, 0)
+    forward([sequence.table], [TOKENS])
+    sequence.commit(len(TOKENS))
+    store.close()
+    assert load(tmp_path) == 4

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+import torch
+
+from kvfold.cache.disk import DiskStore
+from kvfold.cli import main
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    for model, pages in (("org/first", 3), ("second\x1b[2J[red]", 1)):
+        store = DiskStore(tmp_path, {"fingerprint": model, "weights": "int8", "kv": "int4"}, model, 10**9)
+        for page in range(pages):
+            store.keep(bytes([page]), torch.zeros(979, dtype=torch.uint8), 10**18)
+        store.close()
+
+    def run(*args, code=0, folder=tmp_path):
+        with pytest.raises(SystemExit) as exit:
+            main(["cache", *args, "--kv-dir", str(folder)])
+        assert exit.value.code == code
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def test_list(command):
+    text = command()
+    assert "org/first" in text
+    assert "second\\x1b[2J[red]" in text
+    assert "4 pages (4.0 kB)" in text
+    assert json.loads(command("list", "--json", "--model", "org/first"))["pages"] == 3
+
+
+def test_clear_removes_only_what_kvfold_wrote(command, tmp_path):
+    own = [tmp_path / "notes.page", tmp_path / "photos" / "a.page", next(tmp_path.iterdir()) / "notes.txt"]
+    for path in own:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert "Removed 3 pages" in command("clear", "--model", "org/first")
+    assert "Removed 1 pages" in command("clear")
+    assert sorted(path for path in tmp_path.rglob("*") if path.is_file()) == sorted(own)
+
+
+@pytest.mark.parametrize("about", [b"", b"[1]", b"\xff\xfe\x00", b'{"model": [1]}'])
+def test_a_damaged_description_does_not_hide_pages(command, tmp_path, about):
+    for path in tmp_path.glob("*/about.json"):
+        path.write_bytes(about)
+    assert "4 pages" in command()
+
+
+def test_a_missing_folder_is_empty_and_a_file_is_an_error(command, tmp_path):
+    assert "0 pages" in command("clear", folder=tmp_path / "missing")
+    (tmp_path / "file").touch()
+    assert "is not a folder" in command(folder=tmp_path / "file", code=1)
