@@ -2,12 +2,16 @@
 
 import mmap
 import sys
+import threading
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import round_up
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which `mmap` exports only from Python 3.13
 
@@ -25,3 +29,33 @@ def reserve(size: int) -> tuple[Tensor, mmap.mmap]:
         with suppress(OSError):  # a kernel built without huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(mapping, dtype=torch.uint8)[:size], mapping
+
+
+class Arena:
+    """Hands out zeroed memory from shared chunks, so that small matrices lie together in huge pages.
+
+    A chunk goes back to the system when the last tensor in it is dropped.
+    """
+
+    _CHUNK = 64 << 20
+    _SMALL = 64 << 10
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._chunk: Callable[[], mmap.mmap | None] = lambda: None
+        self._used = 0
+
+    def take(self, size: int) -> Tensor:
+        """uint8 [size], aligned to a cache line."""
+        if size < self._SMALL:
+            return torch.zeros(size, dtype=torch.uint8)
+        if size > self._CHUNK // 2:
+            return reserve(size)[0]
+        with self._lock:
+            chunk = self._chunk()
+            if chunk is None or self._used + size > self._CHUNK:
+                chunk = reserve(self._CHUNK)[1]
+                self._chunk, self._used = weakref.ref(chunk), 0
+            start, self._used = self._used, self._used + round_up(size, 64)
+        # A storage of its own, so that copying or saving the tensor does not take the whole chunk along.
+        return torch.frombuffer(chunk, dtype=torch.uint8, count=size, offset=start)

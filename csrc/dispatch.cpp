@@ -1,0 +1,34 @@
+// Chooses among the builds of kernels.cpp at run time.
+#include "kernels.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace kvfold {
+
+namespace avx512 { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
+namespace portable { extern const Kernels kernels; }
+
+std::vector<Isa> supported_isas() {
+  std::vector<Isa> isas;
+#if defined(__x86_64__)
+  // Every CPU with AVX2 and FMA also has F16C, which not every compiler can ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    isas.push_back({"avx512", &avx512::kernels});
+  }
+  if (has_avx2) isas.push_back({"avx2", &avx2::kernels});
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back({"neon", &neon::kernels});
+#elif defined(__aarch64__) && defined(__APPLE__)
+  isas.push_back({"neon", &neon::kernels});
+#endif
+  isas.push_back({"portable", &portable::kernels});
+  return isas;
+}
+
+}  // namespace kvfold

@@ -1,0 +1,80 @@
+// The kernels, compiled once for each instruction set: KVFOLD_ISA names both the layer in simd/ and the namespace.
+//
+// The target is set by a pragma below the shared headers, not by compiler flags. With flags, this file's copy of an
+// inline function such as std::vector's could be the one that the linker keeps, and would crash an older CPU.
+#include "kernels.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <numeric>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define KVFOLD_STRING(x) #x
+#define KVFOLD_PRAGMA(x) _Pragma(KVFOLD_STRING(x))
+#define KVFOLD_LAYER(isa) KVFOLD_STRING(simd/isa.h)
+
+#if defined(KVFOLD_TARGET) && defined(__clang__)
+#define KVFOLD_PUSH(t) KVFOLD_PRAGMA(clang attribute push(__attribute__((target(t))), apply_to = function))
+KVFOLD_PUSH(KVFOLD_TARGET)
+#elif defined(KVFOLD_TARGET)
+#define KVFOLD_PUSH(t) _Pragma("GCC push_options") KVFOLD_PRAGMA(GCC target(t))
+KVFOLD_PUSH(KVFOLD_TARGET)
+#endif
+
+#define KVFOLD_INLINE inline __attribute__((always_inline))
+#define KVFOLD_UNROLL _Pragma("GCC unroll 16")
+
+namespace kvfold::KVFOLD_ISA {
+namespace {
+
+// In order of dependence.
+// clang-format off
+#include KVFOLD_LAYER(KVFOLD_ISA)
+#include "simd/vector.h"
+#include "kernels/elements.h"
+#include "kernels/weights.h"
+#include "kernels/linear_tiles.h"
+#include "kernels/linear.h"
+#include "kernels/experts.h"
+#include "kernels/pages.h"
+#include "kernels/rows.h"
+#include "kernels/page_product.h"
+#include "kernels/attention_block.h"
+#include "kernels/attention.h"
+#include "kernels/limits.h"
+// clang-format on
+
+void run(Context& context, std::span<const Stage> stages, int64_t rows, std::span<const Batch> batches) {
+  for (const Stage& stage : stages) {
+    if (auto* op = std::get_if<Linear>(&stage)) linear(context, *op, rows);
+    if (auto* op = std::get_if<RowPass>(&stage)) row_pass(context, *op, rows, batches);
+    if (auto* op = std::get_if<Seal>(&stage)) seal(context, *op, batches[op->place.group]);
+    if (auto* op = std::get_if<Attend>(&stage)) attend(context, *op, batches[op->place.group]);
+    if (auto* op = std::get_if<HeadLinear>(&stage)) head_linear(context, *op, rows);
+    if (auto* op = std::get_if<Experts>(&stage)) experts(context, *op, rows);
+    context.checkpoint();
+  }
+}
+
+}  // namespace
+
+extern const Kernels kernels;
+const Kernels kernels{run, write_rows, read_rows, read_memory, multiply_int8};
+
+}  // namespace kvfold::KVFOLD_ISA
+
+#if defined(KVFOLD_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#elif defined(KVFOLD_TARGET)
+#pragma GCC pop_options
+#endif

@@ -1,0 +1,302 @@
+// Online softmax for a block of query rows over a run of pages. Scores are kept in powers of two.
+//
+// A row's arithmetic never depends on the rows beside it, and a page that it cannot see leaves its sums exactly as they
+// were. So its result is the same in any block.
+
+constexpr int kSplitPages = 8;  // the KV range is cut at multiples of this, whatever the number of threads
+constexpr int kMaxBlockRows = 48;
+constexpr float kNoScore = -1e30f;  // the top of an empty softmax: finite, so that merging two needs no special case
+
+// Query rows that share a KV head and lie in one page. Row i is the (first + i)th (token, head in the group) pair.
+struct Block {
+  int64_t sequence, kv_head;
+  int64_t first;
+  int rows;
+  int64_t own_page;                // the page that causal rows read in f16, or -1
+  int64_t first_page, page_count;  // what any of its rows can see
+  int64_t key_end;
+};
+
+// Unnormalized results for the rows of a block: [row][padded value_dim sums, top score, total weight].
+struct Partials {
+  float* data;
+  int dim;
+
+  static int64_t floats(int rows, int dim) { return rows * int64_t{dim + 16}; }
+  float* sums(int row) const { return data + floats(row, dim); }
+  float& top(int row) const { return sums(row)[dim]; }
+  float& total(int row) const { return sums(row)[dim + 1]; }
+
+  void clear(int rows) const {
+    std::fill_n(data, floats(rows, dim), 0.0f);
+    for (int row = 0; row < rows; ++row) top(row) = kNoScore;
+  }
+
+  void merge(const Partials& other, int rows) const {
+    for (int row = 0; row < rows; ++row) {
+      const float merged = std::max(top(row), other.top(row));
+      const F mine = exp2(splat(top(row) - merged)), theirs = exp2(splat(other.top(row) - merged));
+      for (int c = 0; c < dim; c += kWidth) {
+        store(sums(row) + c, fma(load(other.sums(row) + c), theirs, load(sums(row) + c) * mine));
+      }
+      total(row) = other.total(row) * theirs[0] + total(row) * mine[0];
+      top(row) = merged;
+    }
+  }
+};
+
+struct QueryRow {
+  int64_t row, head, position;
+};
+
+KVFOLD_INLINE QueryRow locate(const Attend& op, const Batch& batch, const Block& block, int index) {
+  const int64_t group = op.queries.heads / batch.kv_heads, pair = block.first + index, row = pair / group;
+  return {row, block.kv_head * group + pair % group, batch.lengths[block.sequence] - batch.starts[block.sequence + 1] + row};
+}
+
+// One thread's working memory, and the work that it does there.
+class BlockRunner {
+ public:
+  // Divides `memory` up for blocks of up to `most` rows. With null, it only measures `floats_needed`.
+  BlockRunner(const Attend& op, const Batch& batch, int most, float* memory)
+      : op_(op), batch_(batch), key_dim_(batch.padded_key_dim()), value_dim_(batch.padded_value_dim()),
+        deepest_(std::max({key_dim_, batch.latent ? value_dim_ : 0, kPage})) {
+    const auto take = [&](int64_t count) { return used_ += count, memory ? memory + used_ - count : nullptr; };
+    queries_ = take(most * key_dim_);
+    scores_ = take(most * kPage);
+    operands_ = reinterpret_cast<uint8_t*>(take(most * deepest_));
+    scales_ = take(2 * deepest_);
+    running = {take(Partials::floats(most, value_dim_)), value_dim_};
+    merged = {take(Partials::floats(most, value_dim_)), value_dim_};
+    if (!batch.latent) return;
+    latent_queries_ = take(most * value_dim_);
+    page_values_ = take(most * value_dim_);
+    turned_ = reinterpret_cast<uint8_t*>(take(value_dim_ * kPage / 2));
+  }
+
+  int64_t floats_needed() const { return used_; }
+
+  void start(const Block& block) {
+    block_ = block;
+    for (int r = 0; r < block.rows; ++r) {
+      const QueryRow& row = rows_[r] = locate(op_, batch_, block, r);
+      copy_query(op_.queries, row, queries_ + r * key_dim_, key_dim_);
+      if (batch_.latent) copy_query(op_.latent_queries, row, latent_queries_ + r * value_dim_, value_dim_);
+    }
+  }
+
+  // The block's partial results over one split, into `running`.
+  void run_split(int64_t split) {
+    running.clear(block_.rows);
+    for (int r = 0; r < block_.rows; ++r) totals_[r] = constants_[r] = F{};
+    const int64_t end = block_.first_page + block_.page_count;
+    for (int64_t index = std::max(split * kSplitPages, block_.first_page); index < std::min((split + 1) * kSplitPages, end); ++index) {
+      const Page page = find(index), next = index + 1 < end ? find(index + 1) : page;
+      ahead_ = reinterpret_cast<intptr_t>(next.data) - reinterpret_cast<intptr_t>(page.data);
+      run_page(page, index * kPage);
+    }
+    for (int r = 0; r < block_.rows; ++r) {
+      const float constant = sum_lanes(constants_[r]);
+      for (int c = 0; c < value_dim_; c += kWidth) store(running.sums(r) + c, load(running.sums(r) + c) + constant);
+      running.total(r) = sum_lanes(totals_[r]);
+    }
+  }
+
+  Partials running, merged;
+
+ private:
+  struct Page {
+    const Slots* form;
+    const uint8_t* data;
+  };
+
+  template <class Body>
+  static KVFOLD_INLINE void with_page_element(Element element, const Body& body) {
+    using enum Element;
+    with_element<Int8, Int4, F16, E4M3, E5M2>(element, body);
+  }
+
+  void copy_query(const Floats& source, const QueryRow& row, float* target, int padded) const {
+    const float* x = source.at(row.row, row.head);
+    for (int64_t c = 0; c < padded; c += kWidth) {
+      store(target + c, load_some(x + std::min(c, source.dim), source.dim - c) * (op_.scale * kLog2e));
+    }
+  }
+
+  Page find(int64_t index) const {
+    const int64_t entry = block_.sequence * batch_.width + index;
+    const int32_t open = batch_.open_table[entry], packed = batch_.packed_table[entry];
+    const bool use_open = open >= 0 && (packed < 0 || index == block_.own_page);
+    const Slots& form = use_open ? batch_.open : batch_.packed;
+    return {&form, form.page(use_open ? open : packed, op_.place.layer, block_.kv_head)};
+  }
+
+  void run_page(const Page& page, int64_t first_key) {
+    const Part &keys = page.form->keys, &values = page.form->values;
+    // Slots past the last visible key may hold anything, so the second product stops short of them.
+    const int tokens = static_cast<int>(std::min<int64_t>(kPage, block_.key_end - first_key));
+    with_page_element(keys.element, [&](auto e) { score<e.value>(keys, page.data, queries_, false); });
+    if (batch_.latent) with_page_element(values.element, [&](auto e) { score<e.value>(values, page.data, latent_queries_, true); });
+    adjust_scores(first_key);
+    with_page_element(values.element, [&](auto e) {
+      // Weights that are about to be rounded to 8 bits can do with a cheaper exponential.
+      exponentiate<is_integer(e.value) ? 4 : 6>();
+      if (batch_.latent) weigh_latents<e.value>(values, page.data, tokens);
+      else weigh_values<e.value>(values, page.data, tokens);
+    });
+  }
+
+  // Fills scales_ with the part's scales, then its offsets.
+  KVFOLD_INLINE void load_scales(const Part& part, const uint8_t* page) {
+    for (int i = 0; i < 2 * part.depth; i += kWidth) {
+      prefetch(page + part.start + 2 * i, ahead_);
+      store(scales_ + i, load_f16(page + part.start + 2 * i));
+    }
+  }
+
+  // Folds [row][depth] floats with the scales in scales_, and calls use(row, constant) for each.
+  template <Element E, bool kPositive, class Use>
+  KVFOLD_INLINE Product fold_rows(const float* x, int depth, const Use& use) {
+    Product p{.depth = depth, .ahead = ahead_, .operands = operands_, .steps = steps_};
+    p.operand_stride = depth * (is_integer(E) ? 1 : sizeof(float));
+    if constexpr (!is_scaled(E)) p.operands = reinterpret_cast<const uint8_t*>(x);
+    const auto fold_all = [&](auto fixed_depth) __attribute__((always_inline)) {
+      const float* scales = scales_;
+      uint8_t* operands = operands_;
+      for (int r = 0, rows = block_.rows; r < rows; ++r) {
+        Folded folded{F{}, 1};
+        if constexpr (is_scaled(E)) {
+          folded = fold<E, kPositive>(x + r * fixed_depth, scales, scales + fixed_depth, fixed_depth, operands + r * p.operand_stride);
+        }
+        steps_[r] = folded.step;
+        use(r, folded.constant);
+      }
+    };
+    // With the depth known, a row stays in registers between the two passes of `fold`.
+    if (depth == 64) fold_all(std::integral_constant<int, 64>{});
+    else if (depth == 128) fold_all(std::integral_constant<int, 128>{});
+    else fold_all(depth);
+    return p;
+  }
+
+  template <Element E>
+  void score(const Part& part, const uint8_t* page, const float* queries, bool add) {
+    if constexpr (is_scaled(E)) load_scales(part, page);
+    Product p = fold_rows<E, false>(queries, part.depth, [&](int r, F constant) { starts_[r] = sum_lanes(constant); });
+    p.codes = page + part.codes_start(), p.lanes = kPage;
+    p.constants = add ? nullptr : starts_, p.out = scores_, p.out_stride = kPage;
+    multiply<E, false>(p, block_.rows);
+    for (int r = 0; add && is_scaled(E) && r < block_.rows; ++r) {
+      for (int t = 0; t < kPage; t += kWidth) store(scores_ + r * kPage + t, load(scores_ + r * kPage + t) + starts_[r]);
+    }
+  }
+
+  // The keys that a row can see in the page that starts at `first_key`, as offsets from that.
+  std::pair<int, int> visible(int64_t position, int64_t first_key) const {
+    int64_t begin = 0, end = op_.causal ? position + 1 : batch_.lengths[block_.sequence];
+    if (op_.window) begin = position - op_.window + 1, end = std::min(end, position + op_.window);
+    return {std::clamp<int64_t>(begin - first_key, 0, kPage), std::clamp<int64_t>(end - first_key, 0, kPage)};
+  }
+
+  void adjust_scores(int64_t first_key) {
+    const bool plain = !op_.softcap && !op_.slopes && !op_.additive_mask && !op_.boolean_mask;
+    if (plain && visible(rows_[0].position, first_key).second == kPage && visible(rows_[block_.rows - 1].position, first_key).first == 0) return;
+
+    for (int r = 0; r < block_.rows; ++r) {
+      const QueryRow& row = rows_[r];
+      const auto [begin, end] = visible(row.position, first_key);
+      alignas(kLine) uint8_t allowed[kPage];
+      if (op_.boolean_mask) {
+        std::memset(allowed, 0, kPage);
+        std::memcpy(allowed, op_.boolean_mask.at(row.row, row.head) + first_key, end);
+      }
+      for (int t = 0; t < kPage; t += kWidth) {
+        F x = load(scores_ + r * kPage + t);
+        const I keys = lane_indices() + t;
+        if (op_.softcap) x = tanh(x * (1 / (op_.softcap * kLog2e))) * (op_.softcap * kLog2e);
+        if (op_.slopes) x = fma(to_float(keys + static_cast<int32_t>(first_key - row.position)), splat(op_.slopes[row.head] * kLog2e), x);
+        if (op_.additive_mask && t < end) x += load_some(op_.additive_mask.at(row.row, row.head) + first_key + t, end - t) * kLog2e;
+        if (op_.boolean_mask) x = load_u8(allowed + t) != 0 ? x : splat(-kInfinity);
+        x = keys >= begin ? x : splat(-kInfinity);
+        store(scores_ + r * kPage + t, keys < end ? x : splat(-kInfinity));
+      }
+    }
+  }
+
+  // Scores -> weights, in place. A row's top score is raised only when a new one is far above it, so that most pages
+  // need neither a maximum across lanes nor a rescaling of the sums.
+  template <int kDegree>
+  void exponentiate() {
+    constexpr float kHeadroom = 8;
+    const Partials state = running;
+    float* scores = scores_;
+    for (int r = 0, rows = block_.rows; r < rows; ++r, scores += kPage) {
+      F peak = load(scores);
+      for (int t = kWidth; t < kPage; t += kWidth) peak = max(peak, load(scores + t));
+      if (any_greater(peak, splat(state.top(r) + kHeadroom))) [[unlikely]] {
+        const float top = max_lanes(peak);
+        const F shrink = exp2(splat(state.top(r) - top));
+        for (int c = 0; c < state.dim; c += kWidth) store(state.sums(r) + c, load(state.sums(r) + c) * shrink);
+        totals_[r] *= shrink, constants_[r] *= shrink, state.top(r) = top;
+      }
+      const float top = state.top(r);
+      F total = totals_[r];
+      KVFOLD_UNROLL
+      for (int t = 0; t < kPage; t += kWidth) {
+        const F weights = exp2<kDegree>(load(scores + t) - top);
+        store(scores + t, weights);
+        total += weights;
+      }
+      totals_[r] = total;
+    }
+  }
+
+  template <Element E>
+  void weigh_values(const Part& part, const uint8_t* page, int tokens) {
+    if constexpr (is_scaled(E)) load_scales(part, page);
+    Product p = fold_rows<E, true>(scores_, kPage, [&](int r, F constant) { constants_[r] += constant; });
+    p.codes = page + part.codes_start(), p.depth = tokens, p.lanes = value_dim_;
+    p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
+    multiply<E, true>(p, block_.rows);
+  }
+
+  // A latent's scales run along the output, so they apply after the product and not before it.
+  template <Element E>
+  void weigh_latents(const Part& part, const uint8_t* page, int tokens) {
+    constexpr Element kTurned = is_integer(E) ? Element::Int8 : Element::F16;
+    if constexpr (is_integer(E)) transpose_integers<E>(page + part.codes_start(), value_dim_, turned_);
+    else transpose_floats<E>(page + part.codes_start(), value_dim_, tokens, turned_);
+    std::fill_n(scales_, kPage, 1.0f);
+    std::fill_n(scales_ + kPage, kPage, 0.0f);
+    Product p = fold_rows<kTurned, true>(scores_, kPage, [&](int r, F constant) { starts_[r] = sum_lanes(constant); });
+    p.codes = turned_, p.depth = tokens, p.lanes = value_dim_, p.ahead = 0;
+    if constexpr (is_scaled(E)) p.constants = starts_, p.out = page_values_, p.out_stride = value_dim_;
+    else p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
+    multiply<kTurned, true>(p, block_.rows);
+    if constexpr (!is_scaled(E)) return;
+
+    load_scales(part, page);
+    for (int r = 0; r < block_.rows; ++r) {
+      F weights{};
+      for (int t = 0; t < kPage; t += kWidth) weights += load(scores_ + r * kPage + t);
+      const F total = splat(sum_lanes(weights));
+      float* sums = running.sums(r);
+      for (int c = 0; c < value_dim_; c += kWidth) {
+        const F levels = load(page_values_ + r * value_dim_ + c) * load_gain(E);
+        store(sums + c, fma(levels, load(scales_ + c), fma(total, load(scales_ + value_dim_ + c), load(sums + c))));
+      }
+    }
+  }
+
+  const Attend& op_;
+  const Batch& batch_;
+  const int key_dim_, value_dim_, deepest_;
+  int64_t used_ = 0, ahead_ = 0;
+  float *queries_, *scores_, *scales_, *latent_queries_ = nullptr, *page_values_ = nullptr;
+  uint8_t *operands_, *turned_ = nullptr;
+
+  Block block_;
+  QueryRow rows_[kMaxBlockRows];
+  float steps_[kMaxBlockRows], starts_[kMaxBlockRows];
+  F totals_[kMaxBlockRows], constants_[kMaxBlockRows];  // summed across lanes only when the split ends
+};

@@ -1,0 +1,220 @@
+// Rows of floats times one part of a page. Both of attention's products are this: queries times keys, and softmax
+// weights times values.
+//
+// A part's number is scale[d] * level[d][lane] + offset[d], so a row x gives
+//
+//   sum_d (x[d] * scale[d]) * level[d][lane]  +  sum_d x[d] * offset[d].
+//
+// The scales are folded into the row, which is then rounded to 8 bits if the levels are integers, and the offsets give
+// one number for all lanes. The codes go from memory to the multiplier as they are, each read once for a tile of rows.
+
+// One row, ready to multiply a part.
+struct Folded {
+  F constant;  // sums, across its lanes, to what every lane of the product gains
+  float step;  // what one unit of the product is worth
+};
+
+// kPositive rows (softmax weights) take the unsigned side of the multiply, which gives them one more bit.
+template <Element E, bool kPositive>
+KVFOLD_INLINE Folded fold(const float* x, const float* scales, const float* offsets, int depth, uint8_t* operand) {
+  F constant{}, peak{};
+  for (int d = 0; d < depth; d += kWidth) {
+    const F value = load(x + d), scaled = value * load(scales + d);
+    constant = fma(value, load(offsets + d), constant);
+    if constexpr (is_integer(E)) peak = max(peak, kPositive ? scaled : abs(scaled));
+    else store(operand + d * sizeof(float), scaled);
+  }
+  if constexpr (!is_integer(E)) return {constant, load_gain(E)};
+
+  constexpr float kTop = !kPositive ? 127 : E == Element::Int4 && kNarrowSums ? 255 : kUnsignedTop;
+  const float top = std::max(max_lanes(peak), 1e-30f), inverse = kTop / top, step = top * (1 / kTop);
+  U total{};
+  for (int d = 0; d < depth; d += kWidth) {
+    const I codes = round_to_int(load(x + d) * load(scales + d) * inverse);
+    store_u8(operand + d, codes);
+    total += (U)codes;
+  }
+  // The multiply sees code - bias where the level is code - top_level. Making that up from the rounded row, not the
+  // float one, is what centres the codes: rounding errors then meet levels that are small and of either sign.
+  constexpr float kBias = E == Element::Int4 ? 0 : kPositive ? 128 : kByteBias;
+  return {fma(to_float((I)total), splat(step * (kBias - top_level(E))), constant), step};
+}
+
+struct Product {
+  const uint8_t* codes;
+  int depth, lanes;
+  int64_t ahead;  // bytes from these codes to the next page's, to prefetch
+
+  const uint8_t* operands;  // [row] folded rows, as bytes for integer codes and as floats for others
+  int64_t operand_stride;
+  const float* steps;      // [row]
+  const float* constants;  // [row] out = product * step + constant; if null, out += product * step
+  float* out;              // [row][lanes]
+  int64_t out_stride;
+};
+
+template <Element E, bool kPositive, int R, int V>
+KVFOLD_INLINE void integer_step(const uint8_t* codes, const uint8_t* const (&operands)[R], int d, I (&sums)[R][V]) {
+  if constexpr (E == Element::Int4) {
+    const auto multiply = [&](I sum, I nibbles, const uint8_t* four) __attribute__((always_inline)) {
+      return kPositive ? dot_nibbles(sum, splat_bytes(four), nibbles) : dot_nibbles(sum, nibbles, splat_bytes(four));
+    };
+    if constexpr (kNarrowSums) {
+      KVFOLD_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const I both = load<I>(codes + v * sizeof(I)), low = low_nibbles(both), high = high_nibbles(both);
+        KVFOLD_UNROLL
+        for (int r = 0; r < R; ++r) sums[r][v] += widen(multiply(multiply(I{}, low, operands[r] + d), high, operands[r] + d + 4));
+      }
+    } else {
+      KVFOLD_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        I nibbles[V];
+        KVFOLD_UNROLL
+        for (int v = 0; v < V; ++v) nibbles[v] = low_nibbles(load<I>(codes + v * sizeof(I)) >> 4 * half);
+        KVFOLD_UNROLL
+        for (int r = 0; r < R; ++r) {
+          KVFOLD_UNROLL
+          for (int v = 0; v < V; ++v) sums[r][v] = multiply(sums[r][v], nibbles[v], operands[r] + d + 4 * half);
+        }
+      }
+    }
+  } else {
+    std::conditional_t<kPositive, I, Bytes> bytes[V];
+    KVFOLD_UNROLL
+    for (int v = 0; v < V; ++v) {
+      if constexpr (kPositive) bytes[v] = load<I>(codes + v * sizeof(I)) ^ static_cast<int32_t>(0x80808080);
+      else bytes[v] = prepare_bytes(load<I>(codes + v * sizeof(I)));
+    }
+    KVFOLD_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const I four = splat_bytes(operands[r] + d);
+      KVFOLD_UNROLL
+      for (int v = 0; v < V; ++v) {
+        if constexpr (kPositive) sums[r][v] = dot(sums[r][v], four, bytes[v]);
+        else sums[r][v] = dot_bytes(sums[r][v], bytes[v], four);
+      }
+    }
+  }
+}
+
+template <Element E, int R, int V>
+KVFOLD_INLINE void float_step(const uint8_t* codes, const uint8_t* const (&operands)[R], int d, F (&sums)[R][V]) {
+  F numbers[V];
+  KVFOLD_UNROLL
+  for (int v = 0; v < V; ++v) numbers[v] = load_floats<E>(codes + v * kWidth * bits(E) / 8);
+  KVFOLD_UNROLL
+  for (int r = 0; r < R; ++r) {
+    const F factor = splat(load<float>(operands[r] + d * sizeof(float)));
+    KVFOLD_UNROLL
+    for (int v = 0; v < V; ++v) sums[r][v] = fma(numbers[v], factor, sums[r][v]);
+  }
+}
+
+// R rows from `row`, by V vectors of lanes from `lane`.
+template <Element E, bool kPositive, int R, int V>
+__attribute__((noinline)) void product_tile(const Product& p, int row, int lane) {
+  constexpr int kDepths = is_integer(E) ? 32 / bits(E) : 1, kLaneBytes = kDepths * bits(E) / 8;
+  std::conditional_t<is_integer(E), I, F> sums[R][V] = {};
+  const uint8_t* operands[R];
+  for (int r = 0; r < R; ++r) operands[r] = p.operands + (row + r) * p.operand_stride;
+  const uint8_t* codes = p.codes + lane * kLaneBytes;
+  const int64_t ahead = p.ahead, stride = p.lanes * kLaneBytes;
+  int d = 0;
+  do {
+    KVFOLD_UNROLL
+    for (int line = 0; line < V * kWidth * kLaneBytes; line += kLine) prefetch(codes + line, ahead);
+    if constexpr (is_integer(E)) integer_step<E, kPositive>(codes, operands, d, sums);
+    else float_step<E>(codes, operands, d, sums);
+    codes += stride;
+  } while ((d += kDepths) < p.depth);
+
+  const float *steps = p.steps + row, *constants = p.constants;
+  float* out = p.out + row * p.out_stride + lane;
+  const int64_t out_stride = p.out_stride;
+  KVFOLD_UNROLL
+  for (int r = 0; r < R; ++r, out += out_stride) {
+    const F step = splat(steps[r]);
+    KVFOLD_UNROLL
+    for (int v = 0; v < V; ++v) {
+      const F base = constants ? splat(constants[row + r]) : load(out + v * kWidth);
+      store(out + v * kWidth, fma(__builtin_convertvector(sums[r][v], F), step, base));
+    }
+  }
+}
+
+template <Element E, bool kPositive>
+void multiply(const Product& p, int rows) {
+  constexpr bool kUnsigned = kPositive && is_integer(E);
+  for (int row = 0; row < rows;) {
+    // Seven rows run faster as four and three than as six and one.
+    const int left = rows - row, count = left > 2 * kPageRows ? kPageRows : left > kPageRows ? (left + 1) / 2 : left;
+    with_constant<kPageRows>(count, [&](auto tile) {
+      int lane = 0;
+      for (; lane + kPageVectors * kWidth <= p.lanes; lane += kPageVectors * kWidth) {
+        product_tile<E, kUnsigned, tile.value, kPageVectors>(p, row, lane);
+      }
+      if constexpr (kPageVectors * kWidth > 16) {
+        for (; lane < p.lanes; lane += kWidth) product_tile<E, kUnsigned, tile.value, 1>(p, row, lane);
+      }
+    });
+    row += count;
+  }
+}
+
+// A latent is stored for the first product, with tokens as lanes. These turn one page of it for the second.
+using Sixteen = uint8_t __attribute__((vector_size(16)));
+using Eight = uint16_t __attribute__((vector_size(16)));
+
+// [channel / 4][token][4] -> int8 codes [token / 4][channel][4]. Sixteen bytes are a 4 by 4 block of either.
+template <Element E>
+void transpose_integers(const uint8_t* codes, int channels, uint8_t* out) {
+  for (int c = 0; c < channels; c += 32 / bits(E)) {
+    for (int token = 0; token < kPage; token += 4, codes += sizeof(Sixteen)) {
+      Sixteen block = load<Sixteen>(codes);
+      block = __builtin_shufflevector(block, block, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+      uint8_t* target = out + token * channels + c * 4;
+      if constexpr (E == Element::Int8) {
+        store(target, block);
+      } else {  // biased so that an int8 level is the int4 level
+        store(target, (block & 15) + 120);
+        store(target + sizeof block, (block >> 4) + 120);
+      }
+    }
+  }
+}
+
+// [channel][token] -> f16 [token][channel], without the gain of `load_gain`.
+template <Element E>
+void transpose_floats(const uint8_t* codes, int channels, int tokens, uint8_t* out) {
+  for (int c = 0; c < channels; c += 8) {
+    for (int token = 0; token < tokens; token += 8) {
+      Eight block[8];
+      KVFOLD_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const uint8_t* source = codes + ((c + i) * kPage + token) * bits(E) / 8;
+        if constexpr (E == Element::F16) {
+          block[i] = load<Eight>(source);
+        } else {
+          using Words = uint64_t __attribute__((vector_size(16)));
+          const Sixteen bytes = (Sixteen)Words{load<uint64_t>(source), 0};
+          block[i] = (Eight)__builtin_shufflevector(Sixteen{}, bytes, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+          if constexpr (E == Element::E4M3) block[i] = (block[i] & 0x8000) | (block[i] >> 1 & 0x3F80);
+        }
+      }
+      KVFOLD_UNROLL
+      for (int pass = 0; pass < 3; ++pass) {  // three perfect shuffles transpose eight rows
+        Eight mixed[8];
+        KVFOLD_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          mixed[2 * i] = __builtin_shufflevector(block[i], block[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+          mixed[2 * i + 1] = __builtin_shufflevector(block[i], block[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+        }
+        KVFOLD_UNROLL
+        for (int i = 0; i < 8; ++i) block[i] = mixed[i];
+      }
+      KVFOLD_UNROLL
+      for (int i = 0; i < 8; ++i) store(out + ((token + i) * channels + c) * 2, block[i]);
+    }
+  }
+}

@@ -1,0 +1,100 @@
+// Writing tokens to open pages, and sealing them. Both give the same bytes as formats/pages.py.
+
+// The butterflies within a vector swap lanes `kSpan` apart, and negate the upper one of each pair.
+template <int kSpan, int... kLanes>
+KVFOLD_INLINE F butterflies(F x, std::integer_sequence<int, kLanes...> lanes) {
+  if constexpr (kSpan == kWidth) {
+    return x;
+  } else {
+    const F signs{(kLanes & kSpan ? -1.0f : 1.0f)...};
+    return butterflies<2 * kSpan>(fma(x, signs, __builtin_shufflevector(x, x, (kLanes ^ kSpan)...)), lanes);
+  }
+}
+
+// Rotates each block, of 16 channels or more, by an orthonormal Hadamard matrix. It is its own inverse.
+void hadamard(float* x, int count, int block) {
+  if (block == 1) return;
+  for (int i = 0; i < count; i += kWidth) store(x + i, butterflies<1>(load(x + i), std::make_integer_sequence<int, kWidth>{}));
+  for (int span = kWidth; span < block; span *= 2) {
+    for (int i = 0; i < count; i += kWidth) {
+      if (i & span) continue;
+      const F a = load(x + i), b = load(x + i + span);
+      store(x + i, a + b);
+      store(x + i + span, a - b);
+    }
+  }
+  const float gain = static_cast<float>(1 / std::sqrt(static_cast<double>(block)));
+  for (int i = 0; i < count; i += kWidth) store(x + i, load(x + i) * gain);
+}
+
+void append_part(const Part& part, bool per_channel, int rotation, const float* x, int dim, uint8_t* page, int token) {
+  const int padded = per_channel ? part.depth : part.lanes;
+  alignas(kLine) float numbers[kMaxHeadDim];
+  for (int c = 0; c < padded; c += kWidth) {
+    store(numbers + c, clamp(load_some(x + std::min(c, dim), dim - c), -kF16Max, kF16Max));
+  }
+  hadamard(numbers, padded, rotation);
+  uint16_t* codes = reinterpret_cast<uint16_t*>(page + part.start);
+  for (int c = 0; c < padded; c += kWidth) {
+    uint16_t halves[kWidth];
+    store_f16(per_channel ? halves : codes + token * padded + c, clamp(load(numbers + c), -kF16Max, kF16Max));
+    for (int lane = 0; per_channel && lane < kWidth; ++lane) codes[(c + lane) * kPage + token] = halves[lane];
+  }
+}
+
+void append(const Append& op, const Batch& batch, int64_t row) {
+  const int32_t slot = batch.slots[row];
+  for (int64_t head = 0; slot >= 0 && head < batch.kv_heads; ++head) {
+    uint8_t* page = batch.open.page(slot / kPage, op.place.layer, head);
+    append_part(batch.open.keys, true, 1, op.keys.at(row, head), batch.key_dim, page, slot % kPage);
+    append_part(batch.open.values, batch.latent, batch.hadamard_block, op.values.at(row, head), batch.value_dim, page, slot % kPage);
+  }
+}
+
+// The level of the outermost code. For integers it is also the code that stands for zero.
+constexpr float top_level(Element element) {
+  return element == Element::Int8 ? 127.5f : element == Element::Int4 ? 7.5f : kFp8Top;
+}
+
+void seal_part(const Part& part, bool per_channel, const uint16_t* source, uint8_t* page) {
+  const Element element = part.element;
+  const float top = top_level(element);
+  uint16_t* scales = reinterpret_cast<uint16_t*>(page + part.start);
+  uint16_t* offsets = scales + part.depth;
+  const int together = is_integer(element) ? 32 / bits(element) : 1;  // depths that share a lane's four bytes
+
+  for (int depth = 0; depth < part.depth; ++depth) {
+    const uint16_t* row = source + depth * part.lanes;
+    F highs = load_f16(row), lows = highs;
+    for (int lane = kWidth; lane < part.lanes; lane += kWidth) {
+      highs = max(highs, load_f16(row + lane)), lows = min(lows, load_f16(row + lane));
+    }
+    const float high = max_lanes(highs), low = -max_lanes(-lows);
+    offsets[depth] = is_integer(element) || per_channel ? to_f16((low + high) * 0.5f) : 0;
+    const float offset = from_f16(offsets[depth]);
+    scales[depth] = to_f16(std::max(high - offset, offset - low) / top);
+  }
+  for (int depth = 0; depth < part.depth; ++depth) {
+    const float offset = from_f16(offsets[depth]), inverse = reciprocal(from_f16(scales[depth]));
+    const int place = depth % together, shift = place % 4 * 8 + place / 4 * 4;
+    uint8_t* codes = page + part.codes_start() + (depth - place) * part.lanes * bits(element) / 8;
+    for (int lane = 0; lane < part.lanes; lane += kWidth) {
+      const F levels = clamp((load_f16(source + depth * part.lanes + lane) - offset) * inverse, -top, top);
+      if (is_integer(element)) {
+        store(codes + 4 * lane, (place ? load<U>(codes + 4 * lane) : U{}) | (U)round_to_int(levels + top) << shift);
+      } else {
+        store_u8(codes + lane, to_fp8(levels, element));
+      }
+    }
+  }
+}
+
+void seal(Context& context, const Seal& op, const Batch& batch) {
+  context.pool.run(batch.seal_count * batch.kv_heads, [&](int64_t task, int) {
+    const int32_t* slots = batch.seals + task / batch.kv_heads * 2;
+    const uint8_t* open = batch.open.page(slots[0], op.place.layer, task % batch.kv_heads);
+    uint8_t* packed = batch.packed.page(slots[1], op.place.layer, task % batch.kv_heads);
+    seal_part(batch.packed.keys, true, reinterpret_cast<const uint16_t*>(open + batch.open.keys.start), packed);
+    seal_part(batch.packed.values, batch.latent, reinterpret_cast<const uint16_t*>(open + batch.open.values.start), packed);
+  });
+}

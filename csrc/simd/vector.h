@@ -1,0 +1,83 @@
+// Vector helpers that are the same over every layer.
+
+using U = uint32_t __attribute__((vector_size(sizeof(I))));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2e = std::numbers::log2e_v<float>;
+
+template <class T = F>
+KVFOLD_INLINE T load(const void* p) {
+  T x;
+  std::memcpy(&x, p, sizeof x);
+  return x;
+}
+
+template <class T>
+KVFOLD_INLINE void store(void* p, T x) {
+  std::memcpy(p, &x, sizeof x);
+}
+
+// At most `count` floats, with zeros for the rest.
+KVFOLD_INLINE F load_some(const float* p, int64_t count) {
+  if (count >= kWidth) [[likely]] return load(p);
+  float lanes[kWidth] = {};
+  if (count > 0) std::memcpy(lanes, p, count * sizeof(float));
+  return load(lanes);
+}
+
+KVFOLD_INLINE void store_some(float* p, F x, int64_t count) {
+  if (count >= kWidth) [[likely]] return store(p, x);
+  float lanes[kWidth];
+  store(lanes, x);
+  if (count > 0) std::memcpy(p, lanes, count * sizeof(float));
+}
+
+KVFOLD_INLINE F splat(float x) { return x - F{}; }
+KVFOLD_INLINE I splat_bytes(const void* four_bytes) { return load<int32_t>(four_bytes) + I{}; }
+KVFOLD_INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
+KVFOLD_INLINE F abs(F x) { return (F)((I)x & 0x7FFFFFFF); }
+// x86's min and max return their second operand when either is NaN, so in this order a NaN stays one.
+KVFOLD_INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
+KVFOLD_INLINE I low_nibbles(I x) { return x & 0x0F0F0F0F; }
+KVFOLD_INLINE I high_nibbles(I x) { return x >> 4 & 0x0F0F0F0F; }
+
+KVFOLD_INLINE I lane_indices() {
+  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<I>(kIndices);
+}
+
+// 2^x for x below 127, by a Taylor series about the nearest integer: within 2e-7 at degree 6, and 6e-5 at degree 4.
+// It is exactly 1 at 0. Below -80 it is exactly 0, which keeps slow subnormal numbers out of the sums that follow.
+template <int kDegree = 6>
+KVFOLD_INLINE F exp2(F x) {
+  constexpr float kSeries[] = {1.0f, 0.69314718f, 0.24022651f, 0.05550411f, 0.00961813f, 0.00133336f, 0.00015404f};
+  const F shifted = x + 0x1.8p23f;  // the nearest integer is now in the low bits
+  const F fraction = x - (shifted - 0x1.8p23f);
+  F power = splat(kSeries[kDegree]);
+  KVFOLD_UNROLL
+  for (int term = kDegree - 1; term >= 0; --term) power = fma(power, fraction, splat(kSeries[term]));
+  return x < -80.0f ? F{} : (F)((U)power + ((U)shifted << 23));
+}
+
+KVFOLD_INLINE F sigmoid(F x) { return x < -80.0f ? F{} : 1.0f / (1.0f + exp2(x * -kLog2e)); }
+
+KVFOLD_INLINE F tanh(F x) {
+  // Near zero the closed form cancels, and softcap multiplies its error by the cap.
+  const F square = x * x;
+  const F series = x * fma(square, fma(square, fma(square, splat(-17 / 315.f), splat(2 / 15.f)), splat(-1 / 3.f)), splat(1));
+  return abs(x) < 0.2f ? series : fma(sigmoid(x + x), splat(2), splat(-1));
+}
+
+// Calls body(integral_constant<count>), for a count from 1 to kMost that is known only at run time.
+template <int kMost, class Body>
+KVFOLD_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
+// The address need not be valid, so it is computed as an integer.
+KVFOLD_INLINE void prefetch(const void* p, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + offset), 0, 2);
+}
