@@ -226,5 +226,5 @@ def sampled_vocab(model: Model, tokenizer: Tokenizer | None) -> int:
 
 def _weight_bytes(model: Model, draft: Model | None) -> int:
     """A 4-bit copy shares some of the model's buffers, and those count once."""
-    buffers = [buffer for each in (model, draft) if each is not None for buffer in each._buffers()]
+    buffers = [buffer for each in (model, draft) if each is not None for buffer in each.buffers()]
     return sum({buffer.data_ptr(): buffer.nbytes for buffer in buffers}.values())

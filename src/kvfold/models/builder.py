@@ -106,7 +106,7 @@ def _resolve_head(spec: ModelSpec, tensors: dict[str, Matrix | Tensor]) -> tuple
         same = head is embedding or torch.equal(head, embedding)
         if not same:
             warnings.warn(
-                f"config.json ties {head_name} to the embedding, but the checkpoint's differs: keeping the checkpoint's",
+                f"config.json ties {head_name} to the embedding, but the checkpoint's differs, and is kept",
                 stacklevel=2,
             )
     else:

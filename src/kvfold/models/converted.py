@@ -16,7 +16,16 @@ from kvfold.kernels.backend import Backend
 from kvfold.models.config import Config, read_json
 from kvfold.models.container import VERSION, check_version, read_container, write_container
 from kvfold.models.matrix import Matrix
-from kvfold.models.source import CONFIG, CONVERTED, TOKENIZER_FILES, WEIGHT_FILES, ModelFolder, Progress, Source
+from kvfold.models.source import (
+    CONFIG,
+    CONVERTED,
+    GENERATION_CONFIG,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    ModelFolder,
+    Progress,
+    Source,
+)
 
 _SECTION = "quantization_config"
 _METHOD = "kvfold"
@@ -103,12 +112,21 @@ def open_converted(
     return config, weights, read_container(folder.fetch_weights(converted=True), backend, progress)
 
 
+def companion_files(source: Source, revision: str | None, progress: Progress | None = None) -> dict[str, bytes]:
+    """The files that a converted model takes over from the original, by name."""
+    folder = ModelFolder(source, revision, progress)
+    folder.fetch_weights(converted=False)
+    folder.fetch_tokenizer()
+    names = (GENERATION_CONFIG, *TOKENIZER_FILES)
+    return {name: (folder.path / name).read_bytes() for name in names if (folder.path / name).exists()}
+
+
 def _move_in(staging: Path, path: Path, small: list[str]) -> None:
     """A folder cannot be swapped in one step. The weights go last, so a crash never pairs them with another's files."""
     if (path / CONVERTED).exists():
         (path / CONVERTED).rename(staging / "replaced")
-        if not set(small).isdisjoint(TOKENIZER_FILES):
-            for name in TOKENIZER_FILES:
+        if not set(small).isdisjoint(TOKENIZER_FILES):  # otherwise the tokenizer there was saved by the caller
+            for name in (GENERATION_CONFIG, *TOKENIZER_FILES):
                 (path / name).unlink(missing_ok=True)
     for name in (*small, CONVERTED):
         (path / name).parent.mkdir(exist_ok=True)

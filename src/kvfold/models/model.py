@@ -41,7 +41,7 @@ class Model:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers())
+        return sum(buffer.nbytes for buffer in self.buffers())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -49,9 +49,10 @@ class Model:
         packed = [part for item in self.tensors.values() if isinstance(item, Matrix) for part in item.parts]
         formats = "".join(str(int(part.element)) for part in packed)
         description = f"{self.spec!r} {formats} {self.backend.arithmetic}"
-        return fingerprint(description, self._buffers(), self.stamps)
+        return fingerprint(description, self.buffers(), self.stamps)
 
-    def _buffers(self) -> Iterator[Tensor]:
+    def buffers(self) -> Iterator[Tensor]:
+        """The memory that the decoder reads."""
         for name, item in self.tensors.items():
             if name in self.absorbed:
                 yield from (weight.data for weight in self.absorbed[name])

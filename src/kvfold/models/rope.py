@@ -88,6 +88,8 @@ def read_rope(config: Config, dim: int, context: int, *, interleaved: bool = Fal
 
     trained = config.size("original_max_position_embeddings", fields.size("original_max_position_embeddings", context))
     factor = fields.number("factor", context / trained if kind == "yarn" else None)
+    if factor < 1e-3:
+        raise fields.error("factor", "it is too small")
     mscale, mscale_all_dim = (fields.number(name, 0, may_be_zero=True) for name in ("mscale", "mscale_all_dim"))
     scaling: LinearScaling | Llama3Scaling | YarnScaling = LinearScaling(factor)
     gain = 1.0

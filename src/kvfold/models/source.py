@@ -156,15 +156,17 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except KvfoldError:
         raise
     except Exception as error:  # the client passes on the errors of whichever HTTP library its version uses
-        reason = " ".join(str(error).split())
+        # It reports most failures as a missing local file, with what really happened as the cause.
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+        reason = " ".join(str(cause).split())
         raise KvfoldError(f"{repo} is not a folder, and cannot be fetched from the hub: {reason}") from error
 
 
 def _reporting_bar(progress: Progress | None, before: int, total: int) -> Any:
     """The hub's client reports only to a tqdm class, so give it one that calls `progress` and draws nothing."""
-    from tqdm import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):
         furthest = 0  # a file can have two bars: for bytes received, and for bytes written
 
         def __init__(self, **options: Any) -> None:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from kvfold.cache.group import CacheGroup
+from kvfold.models.config import MAX_SIZE
 from kvfold.models.rope import Rope, YarnScaling
 
 
@@ -103,7 +104,7 @@ class ModelSpec:
     def max_context(self) -> int:
         """The model's own limit. Adding YaRN to a config raises it, as Qwen's instructions expect."""
         if self.rope is not None and isinstance(yarn := self.rope.scaling, YarnScaling):
-            return max(self.stated_context, int(yarn.factor * yarn.trained_context))
+            return max(self.stated_context, min(int(yarn.factor * yarn.trained_context), MAX_SIZE))
         return self.stated_context
 
     @cached_property

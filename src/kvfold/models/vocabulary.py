@@ -117,7 +117,7 @@ class SentencePieceVocabulary:
         self.adds_prefix_space: bool = pieces.encode("a", out_type=str)[0].startswith(_SPACE)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for index, run in enumerate(self._splitter.split(text)):
             ids += [self._whole[run]] if index % 2 else self._pieces.encode(run)
         return self._before + ids + self._after if add_special_tokens else ids

@@ -1,0 +1,97 @@
+"""`kvfold convert`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from kvfold.cli.options import DEFAULT_MODEL, Model, Revision, Threads, Weights
+from kvfold.cli.terminal import note, progress_bars, size
+from kvfold.cli.text import read_text
+from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import weight_format
+
+if TYPE_CHECKING:
+    from kvfold.engine import LLM
+
+SEQUENCES, LENGTH = 16, 256  # of calibration text
+_PASSAGE = 32 * LENGTH  # characters, enough for a sequence in any language
+
+
+def convert(
+    out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.", show_default=False)],
+    model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
+    weights: Weights = None,
+    threads: Threads = None,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Round int4 weights to suit the model's activations: slower, more accurate.")
+    ] = False,
+    calibration_text: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Calibrate on this text.", show_default="text that the model samples itself"),
+    ] = None,
+) -> None:
+    """Save a model with its weights quantized, to be used as --model OUT."""
+    if weights is not None:
+        weight_format(weights)
+    if calibration_text is not None and not calibrate:
+        raise KvfoldError("--calibration-text needs --calibrate")
+    if calibrate and weights != "int4":
+        raise KvfoldError("--calibrate needs --weights int4")
+    text = None if calibration_text is None else read_text(calibration_text)
+
+    from kvfold.engine import LLM
+    from kvfold.kernels import get_backend
+    from kvfold.models import load_model, read_spec
+    from kvfold.models.calibration import measure_inputs
+    from kvfold.models.converted import check_destination, companion_files, save_converted
+
+    check_destination(out)
+    if (saved := read_spec(model, revision).saved_weights) is not None:
+        raise KvfoldError(f"{model} is already converted, to {saved}: convert the original")
+    with progress_bars() as progress:
+        files, input_rms = companion_files(model, revision, progress), None
+        if calibrate:
+            # The 8-bit model has the float model's activations, and is freed before the 4-bit one is made.
+            with LLM(model, revision=revision, weights="int8", threads=threads, progress=progress) as llm:
+                sequences = _sample(llm) if text is None else _passages(llm, text)
+                input_rms = measure_inputs(llm.engine.model, sequences, progress)
+        backend = get_backend("cpu", threads)
+        loaded = load_model(
+            model, backend=backend, weights=weights, revision=revision, progress=progress, input_rms=input_rms
+        )
+        save_converted(
+            out,
+            loaded.tensors,
+            config=loaded.config,
+            weights=loaded.weights,
+            backend=backend,
+            files=files,
+            progress=progress,
+        )
+    note(f"wrote {out}: {size(loaded.weight_bytes)} of {'calibrated ' * calibrate}{loaded.weights} weights")
+
+
+def _sample(llm: "LLM") -> list[list[int]]:
+    """Text from the model's own distribution, begun from tokens spread over the vocabulary so that it is varied."""
+    first = [] if llm.tokenizer is None else llm.tokenizer.encode("")
+    prompts = [[*first, llm.engine.vocab * (index + 1) // (4 * SEQUENCES)] for index in range(SEQUENCES)]
+    length = min(LENGTH, llm.max_context) - len(prompts[0])
+    unshaped = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+    completions = llm.generate(prompts, max_tokens=length, ignore_eos=True, seed=0, **unshaped)
+    return [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
+
+
+def _passages(llm: "LLM", text: str) -> list[list[int]]:
+    """Sequences from evenly spaced places in the text. A long one is not tokenized whole."""
+    if llm.tokenizer is None:
+        raise KvfoldError("this model has no tokenizer, so it can calibrate only on text that it samples itself")
+    length = min(LENGTH, llm.max_context)
+    if len(text) >= SEQUENCES * _PASSAGE:
+        starts = (len(text) * index // SEQUENCES for index in range(SEQUENCES))
+        return [llm.tokenizer.encode(text[start : start + _PASSAGE])[:length] for start in starts]
+    ids = llm.tokenizer.encode(text)
+    if len(ids) < length:
+        raise KvfoldError(f"the calibration text has {len(ids)} tokens, and needs at least {length}")
+    return [ids[start : start + length] for start in range(0, len(ids), max(length, -(-len(ids) // SEQUENCES)))]

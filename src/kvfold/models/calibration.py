@@ -1,0 +1,64 @@
+"""Measuring what each matrix's inputs look like, for `rounding.py`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvfold.cache.pool import PagePool
+from kvfold.cache.table import PageTable, plan
+from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import kv_format
+from kvfold.kernels import instructions as ins
+from kvfold.kernels.weight import Weight
+from kvfold.models.inventory import MatrixEntry, Role, inventory
+from kvfold.models.model import Model
+from kvfold.models.recorder import Recorder
+from kvfold.models.source import Progress
+
+# A sequence's first tokens are attention sinks, whose activations are huge and like no later token's.
+SKIPPED = 8
+
+
+def measure_inputs(
+    model: Model, sequences: Sequence[Sequence[int]], progress: Progress | None = None
+) -> dict[str, Tensor]:
+    """Run the sequences. Returns, by the name of each matrix in the layers, float32 [columns]: its input's RMS."""
+    sequences = [ids for ids in sequences if len(ids) > SKIPPED]
+    if not sequences:
+        raise KvfoldError(f"calibration needs more than {SKIPPED} tokens")
+    if any(not 0 <= token < model.spec.vocab for ids in sequences for token in ids):
+        raise KvfoldError(f"the calibration text has tokens outside the model's vocabulary of {model.spec.vocab:,}")
+    backend, recorder = model.backend, Recorder(model, max(map(len, sequences)))
+    steps = [(op, backend.compile([op])) for op in (recorder.embedding(), *recorder.layers())]
+    pool = PagePool(model.spec.cache_groups, kv_format("f16"), backend.device)
+    squares: dict[Weight, Tensor] = {}
+    for index, ids in enumerate(sequences):
+        rows, table = len(ids), PageTable(pool)
+        table.extend(rows)
+        batches = plan([table], [rows])
+        recorder.ids[:rows], recorder.positions[:rows] = torch.tensor(ids), torch.arange(rows)
+        for op, program in steps:
+            if isinstance(op, ins.Linear | ins.Experts):
+                total = _input(op, rows).square().sum(dim=0)
+                for weight in op.weights if isinstance(op, ins.Linear) else (op.gate,):
+                    squares[weight] = total + squares.get(weight, 0)
+            program(rows, batches)
+        table.release()
+        if progress is not None:
+            progress("calibrate", index + 1, len(sequences))
+
+    count = sum(len(ids) - SKIPPED for ids in sequences)
+    firsts = {
+        entry.name: model.matrix(entry.name).parts[0]
+        for entry in inventory(model.spec)
+        if isinstance(entry, MatrixEntry) and entry.parts[0][1] is not Role.ROUTER
+    }
+    return {name: (squares[weight] / count).sqrt().cpu() for name, weight in firsts.items() if weight in squares}
+
+
+def _input(op: ins.Linear | ins.Experts, rows: int) -> Tensor:
+    x = op.x[SKIPPED:rows]
+    if isinstance(op, ins.Linear) and op.norm_gain is not None:
+        return torch.nn.functional.rms_norm(x, op.norm_gain.shape, op.norm_gain, op.norm_eps)
+    return x

@@ -1,0 +1,71 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvfold import KvfoldError
+from kvfold.formats.catalog import Element
+from kvfold.formats.weights import quantize
+from kvfold.kernels import get_backend
+from kvfold.models import build_model, save_converted
+from kvfold.models.calibration import SKIPPED, measure_inputs
+from kvfold.models.rounding import Calibrated
+from tests.models.running import IDS, kl, load, logits
+from tests.tiny_models import VOCAB, tiny_config, tiny_model, tiny_weights
+
+SAMPLE = [IDS[100:200], IDS[200:260]]
+
+
+def test_inputs_are_measured_as_hooks_on_transformers_see_them():
+    live, seen = tiny_model("deepseek_v3"), {}
+    for name, module in live.model.layers.named_modules(prefix="model.layers"):
+        if isinstance(module, torch.nn.Linear) and "kv_b_proj" not in name:
+            rows = seen[f"{name}.weight"] = []
+            module.register_forward_pre_hook(lambda _, inputs, rows=rows: rows.append(inputs[0][0, SKIPPED:]))
+    with torch.no_grad():
+        for ids in SAMPLE:
+            live(torch.tensor([ids]))
+    seen["model.layers.1.mlp.experts.gate_up_proj"] = seen["model.layers.1.mlp.shared_experts.up_proj.weight"]
+    expected = {name: torch.cat(rows).square().mean(0).sqrt() for name, rows in seen.items()}
+
+    model = build_model(live.config.to_dict(), live.state_dict(), backend=get_backend(), weights="f32")
+    torch.testing.assert_close(measure_inputs(model, SAMPLE), expected, rtol=0.02, atol=0)
+    for sequences, message in (([[1] * SKIPPED], "more than"), ([[VOCAB] * 20], "outside")):
+        with pytest.raises(KvfoldError, match=message):
+            measure_inputs(model, sequences)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "baichuan", "deepseek_v3"])
+def test_calibration_helps_a_model_with_loud_channels_and_survives_saving(tmp_path, family):
+    config, backend = tiny_config(family), get_backend()
+    tensors = tiny_weights(config)
+    for name, tensor in tensors.items():
+        if name.endswith(("input_layernorm.weight", "post_attention_layernorm.weight")):
+            tensor *= 0.2
+            tensor[::16] *= 16
+    build = partial(build_model, config, tensors, backend=backend)
+    expected, rms = logits(build(weights="f32")), measure_inputs(build(weights="int8"), SAMPLE)
+    calibrated = build(weights="int4", input_rms=rms)
+    uninformed = build(weights="int4", input_rms={name: torch.ones_like(value) for name, value in rms.items()})
+    assert kl(expected, logits(calibrated)) < kl(expected, logits(uninformed))
+    assert kl(expected, logits(calibrated)) < kl(expected, logits(build(weights="int4")))
+
+    save_converted(tmp_path, calibrated.tensors, config=config, weights="int4", backend=backend)
+    assert torch.equal(logits(load(tmp_path, None)), logits(calibrated))
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 100), st.integers(0, 99), st.sampled_from([0.0, 0.5, 1.0]), st.booleans())
+def test_the_search_never_does_worse_than_the_nearest_scales(columns, seed, silent, rescale):
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randn(4, columns, generator=generator).index_fill(0, torch.tensor(0), 0.0)
+    rms = (2 * torch.randn(columns, generator=generator)).exp() * (torch.rand(columns, generator=generator) >= silent)
+    calibrated = Calibrated.for_inputs(rms, rescale=rescale)
+    scaled = rows / calibrated.input_scale if rescale else rows
+
+    def cost(quantized):
+        return ((quantized.dequantize() - scaled).square() * calibrated.importance).sum(dim=1)
+
+    assert (cost(calibrated.quantize(rows, Element.INT4)) <= 1.0001 * cost(quantize(scaled, Element.INT4))).all()

@@ -1,0 +1,190 @@
+import errno
+import json
+import os
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from kvfold import KvfoldError
+from kvfold.formats.catalog import WEIGHT_FORMATS, Element
+from kvfold.kernels import get_backend
+from kvfold.models import Matrix, load_tokenizer, matrix, open_converted, pack_matrix, read_spec, save_converted
+from kvfold.models.converted import companion_files
+from tests.models.running import load, logits
+from tests.tiny_models import FAMILIES, save_tiny_model
+
+GOLDEN = Path(__file__).with_name("golden")
+FILE = "kvfold.safetensors"
+
+
+def convert(source, out, weights="int4"):
+    model = load(source, weights)
+    files = companion_files(source, None)
+    save_converted(out, model.tensors, config=model.config, weights=weights, backend=model.backend, files=files)
+    return model
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def rewrite(path, old, new):
+    """Change the header as a faulty writer would have: with a checksum that matches."""
+    data = path.read_bytes()
+    assert old in data
+    assert len(old) == len(new)
+    data = data.replace(old, new, 1)
+    path.write_bytes(data[:34] + b"%08x" % zlib.crc32(data[42:]) + data[42:])
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save_tiny_model(tmp_path / "source")
+
+
+@pytest.fixture
+def converted(source, tmp_path):
+    convert(source, tmp_path / "out")
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [*((family, "int4") for family in FAMILIES), *(("baichuan", weights) for weights in WEIGHT_FORMATS)],
+)
+def test_a_converted_model_has_the_same_logits(tmp_path, monkeypatch, family, weights):
+    monkeypatch.setattr(matrix, "BLOCK_WEIGHTS", 2048)
+    fields = {"norm_head": True, "tie_word_embeddings": family == "qwen2", "intermediate_size": 100, "vocab_size": 333}
+    original = convert(save_tiny_model(tmp_path / "source", family, **fields), tmp_path / "out", weights)
+    shutil.rmtree(tmp_path / "source")
+    model = load(tmp_path / "out", None)
+    assert torch.equal(logits(model), logits(original))
+    assert (model.weights, model.weight_bytes, model.eos_ids) == (weights, original.weight_bytes, original.eos_ids)
+    assert read_spec(tmp_path / "out").saved_weights == weights
+    assert load_tokenizer(tmp_path / "out").can_chat
+
+
+def golden_floats(rows, columns):
+    """The same on every machine, as random numbers might not be."""
+    return ((torch.arange(rows * columns) * 7919 % 257 - 128) / 64).view(rows, columns)
+
+
+def golden_tensors(backend):
+    """Some of everything that the format can hold."""
+    mixed = pack_matrix(backend, golden_floats(18, 40), [(3, element) for element in WEIGHT_FORMATS.values()])
+    table = pack_matrix(backend, golden_floats(5, 32), [(5, Element.INT8)])
+    gain = golden_floats(1, 3)[0].bfloat16()
+    return {
+        "mixed.weight": Matrix(mixed.parts, torch.arange(1, 41) / 16),
+        "experts": pack_matrix(backend, golden_floats(6, 32).view(2, 3, 32), [(3, Element.INT4)]),
+        "wte.weight": table,
+        "lm_head.weight": table,
+        "norm.weight": gain,
+        "other_norm.weight": gain.view(3),
+        "steps": torch.tensor(7),
+        "mask": torch.tensor([[True, False, False]]).T,
+    }
+
+
+def test_the_golden_model_is_still_read_and_still_written(tmp_path):
+    backend = get_backend()
+    expected = golden_tensors(backend)
+    config, weights, found = open_converted(GOLDEN, backend=backend)
+    assert (config, weights, found.keys()) == ({"model_type": "any"}, "int4", expected.keys())
+    assert found["lm_head.weight"] is found["wte.weight"]
+    for name, item in expected.items():
+        if isinstance(item, Matrix):
+            assert [part.element for part in found[name].parts] == [part.element for part in item.parts]
+            for index in range(item.parts[0].stack):
+                assert torch.equal(found[name].dequantize(backend, index), item.dequantize(backend, index))
+        else:
+            torch.testing.assert_close(found[name], item, rtol=0, atol=0)
+    save_converted(tmp_path, expected, config=config, weights=weights, backend=backend)
+    assert contents(tmp_path) == contents(GOLDEN)
+
+
+def test_the_golden_file_is_as_documented():
+    with safe_open(GOLDEN / FILE, "pt") as file:
+        metadata = file.metadata()
+        codes, scales = file.get_tensor("experts:0:codes"), file.get_tensor("experts:0:scales")
+    assert metadata["crc32"] == f"{zlib.crc32((GOLDEN / FILE).read_bytes()[42:]):08x}"
+    assert json.loads(metadata["matrices"])["experts"] == {"columns": 32, "parts": ["int4"]}
+    assert json.loads(metadata["aliases"]) == {"lm_head.weight": "wte.weight", "other_norm.weight": "norm.weight"}
+    numbers = (torch.stack((codes & 15, codes >> 4), -1).flatten(2).float() - 8) * scales
+    assert (numbers - golden_floats(6, 32).view(2, 3, 32)).abs().max() <= 0.25
+
+
+def test_a_change_to_any_byte_or_a_cut_anywhere_is_an_error(tmp_path):
+    shutil.copytree(GOLDEN, tmp_path, dirs_exist_ok=True)
+    data = (GOLDEN / FILE).read_bytes()
+    for at in (*range(60), *range(60, len(data), 37), len(data) - 1):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
+            (tmp_path / FILE).unlink()
+            (tmp_path / FILE).write_bytes(damaged)
+            with pytest.raises(KvfoldError, match=FILE):
+                open_converted(tmp_path, backend=get_backend())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"kvfold":"1"', b'"kvfold":"2"', "format 2.*upgrade"),
+        (b'columns\\": 64', b'columns\\": 99', "99 columns"),
+        (b'columns\\": 64', b'columns\\": 63', "config.json calls for"),
+        (b'columns\\": 64', b'columns\\": []', "damaged"),
+        (b'int8\\"', b'int4\\"', "not int4"),
+        (b'int8\\"', b'int3\\"', "int3"),
+        (b":0:scales", b":0:scalez", "lacks"),
+    ],
+)
+def test_a_newer_or_inconsistent_file(converted, old, new, message):
+    rewrite(converted / FILE, old, new)
+    with pytest.raises(KvfoldError, match=message):
+        load(converted, None)
+
+
+def test_what_a_converted_folder_refuses(source, converted):
+    with pytest.raises(KvfoldError, match="converted to int4, not int8"):
+        load(converted, "int8")
+    with pytest.raises(KvfoldError, match="not a converted model"):
+        open_converted(source, backend=get_backend())
+    (converted / FILE).unlink()
+    with pytest.raises(KvfoldError, match=f"has no {FILE}"):
+        load(converted, "int4")
+    (converted / "config.json").write_text(
+        (converted / "config.json").read_text().replace('"version": 1', '"version": 2')
+    )
+    with pytest.raises(KvfoldError, match=r"format 2.*upgrade"):
+        read_spec(converted)
+
+
+def test_saving_never_harms_another_model_or_a_file(source):
+    before = contents(source)
+    for out, message in ((source, "did not write"), (source / "config.json", "is a file")):
+        with pytest.raises(KvfoldError, match=message):
+            convert(source, out)
+    assert contents(source) == before
+
+
+def test_saving_again_replaces_the_model_and_keeps_other_files(converted, tmp_path):
+    (converted / "notes.txt").write_text("mine")
+    expected = convert(save_tiny_model(tmp_path / "other", "baichuan"), converted, "int8")
+    assert torch.equal(logits(load(converted, None)), logits(expected))
+    assert contents(converted).keys() == {FILE, "config.json", "notes.txt", "tokenizer.model", "tokenizer_config.json"}
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize("name", ["out", "new"])
+def test_a_failed_save_leaves_everything_as_it_was(source, converted, tmp_path, monkeypatch, fault, name):
+    def fail(_):
+        raise fault
+
+    before = sorted(tmp_path.rglob("*")), contents(tmp_path)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(KvfoldError if isinstance(fault, OSError) else KeyboardInterrupt):
+        convert(source, tmp_path / name, "int8")
+    assert (sorted(tmp_path.rglob("*")), contents(tmp_path)) == before

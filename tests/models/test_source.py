@@ -1,0 +1,127 @@
+"""Downloads, through the real client from a hub of our own."""
+
+import hashlib
+import json
+import socket
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+from huggingface_hub import HfApi, constants
+
+from kvfold import KvfoldError
+from kvfold.models import load_tokenizer, read_spec
+from tests.models.running import load
+from tests.tiny_models import save_checkpoint, save_tiny_model, tiny_config, tiny_weights
+
+REPO, COMMIT = "some/model", "c0" * 20
+
+
+def resolve_only_this_machine(host, *args, resolve=socket.getaddrinfo, **options):
+    if host != "127.0.0.1":
+        pytest.fail(f"a request was about to go to {host}")
+    return resolve(host, *args, **options)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A server of `.folder` as REPO. It notes the paths of all `.requests`, and the names of files `.sent`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.requests.append(self.path)
+            file = server.folder / self.path.rpartition("/")[2]
+            if REPO not in self.path:
+                self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+            elif "/tree/" in self.path:
+                files = server.folder.iterdir()
+                tree = [{"type": "file", "path": file.name, "size": file.stat().st_size, "oid": ""} for file in files]
+                self.answer(200, json.dumps(tree).encode(), {})
+            elif file.exists():
+                server.sent += [file.name] * (self.command == "GET")
+                self.answer(200, file.read_bytes(), {"ETag": hashlib.sha1(file.read_bytes()).hexdigest()})
+            else:
+                self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+
+        do_HEAD = do_GET
+
+        def answer(self, status, body, headers):
+            self.send_response(status)
+            for name, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(body)}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.requests, server.sent = save_tiny_model(tmp_path / "repo"), [], []
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        api = HfApi(endpoint, token=False)
+        download = huggingface_hub.hf_hub_download
+        huggingface_hub.close_session()  # an open connection would need no look-up
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(socket, "getaddrinfo", resolve_only_this_machine)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub, "list_repo_tree", api.list_repo_tree)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(download, token=False))
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, capfd):
+    save_checkpoint(hub.folder, tiny_config(), tiny_weights(tiny_config()), shards=2)
+    save_checkpoint(hub.folder, tiny_config(), tiny_weights(tiny_config()), pickled=True)
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 9}')
+    (hub.folder / "modeling.py").write_text("")
+    shards = sorted(file.name for file in hub.folder.glob("model-*"))
+
+    assert read_spec(REPO).family == "llama"
+    assert hub.sent == ["config.json"]
+    calls = []
+    assert load(REPO, progress=lambda *call: calls.append(call)).eos_ids == {2, 9}
+    assert hub.sent[1:] == ["generation_config.json", "model.safetensors.index.json", *shards]
+    size = sum((hub.folder / shard).stat().st_size for shard in shards)
+    done = [done for stage, done, total in calls if (stage, total) == ("download", size)]
+    assert done == sorted(done)
+    assert done[0] < done[-1] == size
+    assert load_tokenizer(REPO).can_chat
+    assert hub.sent[5:] == ["tokenizer_config.json", "tokenizer.json"]
+    assert capfd.readouterr() == ("", "")
+
+    hub.requests.clear()
+    assert load(REPO).fingerprint == load(hub.folder).fingerprint
+    assert load_tokenizer(REPO, revision=COMMIT).can_chat
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_is_finished_from_the_same_commit(hub, tmp_path):
+    save_checkpoint(hub.folder, tiny_config(), tiny_weights(tiny_config()), shards=2)
+    load(REPO)
+    (lost,) = tmp_path.glob("cache/*/snapshots/*/model-00002*")
+    lost.resolve().unlink()
+    lost.unlink()
+    hub.requests.clear()
+    hub.sent.clear()
+    load(REPO)
+    assert hub.sent == [lost.name]
+    assert all(COMMIT in path for path in hub.requests)
+
+
+def test_what_the_hub_does_not_have(hub):
+    with pytest.raises(KvfoldError, match="some/other is not a folder, and cannot be fetched"):
+        read_spec("some/other")
+    with pytest.raises(KvfoldError, match="not a name is not a folder"):
+        read_spec("not a name")
+    (hub.folder / "config.json").rename(hub.folder / "model.gguf")
+    with pytest.raises(KvfoldError, match=r"no config\.json, but has model\.gguf"):
+        read_spec(REPO)
