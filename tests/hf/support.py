@@ -25,6 +25,7 @@ OTHER_FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0},
     "gemma3_text": _GEMMA,
+    "gemma4_text": _GQA | _ALTERNATING | {"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0},
     "phi3": _GQA | {"sliding_window": 40},
     "gpt_oss": _GQA | _ALTERNATING | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},  # has sinks
     "mixtral": _GQA | {"num_local_experts": 4, "num_experts_per_tok": 2},

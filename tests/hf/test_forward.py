@@ -177,6 +177,14 @@ def test_a_multimodal_model_runs_text_and_refuses_bidirectional_spans():
         model(**inputs)
 
 
+@pytest.mark.parametrize(
+    ("family", "message"), [("doge", "reads its attention mask"), ("diffllama", "changes its keys")]
+)
+def test_attention_that_pages_cannot_serve_is_refused(family, message):
+    with pytest.raises(KvfoldError, match=f"{message}.*kv=None"):
+        optimized(family, intermediate_size=64)(tokens(1, 4))
+
+
 def test_other_heads_on_the_fused_decoder():
     reference = randomize(AutoModelForSequenceClassification.from_config(stock().config))
     model, inputs = kvfold.optimize(copy.deepcopy(reference), weights="f32", kv="f16"), padded([20, 9], "right")

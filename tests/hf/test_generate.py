@@ -40,7 +40,7 @@ def test_right_padded_batches(family, weights, options):
 @pytest.mark.parametrize("draft", ["stock", "optimized", "prompt"])
 def test_assisted_decoding(family, weights, draft):
     ids = tokens(1, 20).repeat(1, 3)
-    assistant = stock(family, seed=1) if draft == "stock" else optimized(family, weights="int4", kv="int8")
+    assistant = stock(seed=1) if draft == "stock" else optimized(family, weights="int4", kv="int8")
     assistant.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=5)
     options = {"prompt_lookup_num_tokens": 6} if draft == "prompt" else {"assistant_model": assistant}
     out = optimized(family, weights=weights).generate(ids, **GREEDY, **options)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from transformers import Trainer, TrainingArguments
 
 import kvfold
 from kvfold import KvfoldError, PagedCache
@@ -102,6 +103,17 @@ def test_train_generate_save_and_reload_an_adapter(tmp_path):
     with pytest.raises(KvfoldError, match="merge adapters into the float model"):
         model.merge_adapter()
     assert model.unload().kvfold.path == "fused"
+
+
+def test_the_usual_qlora_recipe_runs_under_trainer(tmp_path):
+    model = prepare_model_for_kbit_training(kvfold.optimize(stock().bfloat16(), weights="int4"))
+    model.gradient_checkpointing_enable()
+    model, ids = with_lora(model, target_modules=["q_proj", "v_proj"]), tokens(1, 12)
+    before = model.eval()(ids, labels=ids).loss
+    options = TrainingArguments(tmp_path, max_steps=4, learning_rate=0.03, use_cpu=True, disable_tqdm=True)
+    Trainer(model, options, train_dataset=[{"input_ids": ids[0], "labels": ids[0]}]).train()
+    assert model.eval()(ids, labels=ids).loss < 0.8 * before
+    assert (tmp_path / "checkpoint-4" / "adapter_model.safetensors").exists()
 
 
 def test_an_adapter_on_the_latent_projection_is_absorbed():

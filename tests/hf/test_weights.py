@@ -165,10 +165,13 @@ def test_a_bare_decoder():
     assert model.kvfold.last_call == "fused"
 
 
-def test_a_model_without_the_attention_interface_can_convert_its_weights():
-    reference = randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model("bloom", vocab_size=320, n_head=4)))
+@pytest.mark.filterwarnings("error:kvfold")
+@pytest.mark.parametrize("family", ["bloom", "falcon"])
+def test_a_model_without_the_attention_interface_can_convert_its_weights(family):
+    sizes = {"vocab_size": 320, "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+    reference = randomize(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)))
     model = copy.deepcopy(reference)
-    with pytest.raises(KvfoldError, match=r"BloomForCausalLM.*kv=None"):
+    with pytest.raises(KvfoldError, match=r"ForCausalLM is not a decoder.*kv=None"):
         kvfold.optimize(model, weights="f32")
     assert not packed_names(model)
     kvfold.optimize(model, weights="f32", kv=None)

@@ -1,12 +1,15 @@
 """Attention in plain PyTorch, for training and for `output_attentions`, and the mask that is built only for it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
+
+from kvfold.errors import KvfoldError
+from kvfold.hf.shape import WEIGHTS_ONLY
 
 QUERY_BLOCK = 256  # masks and biases are built for this many queries at a time, so that none is quadratic
 
@@ -21,6 +24,10 @@ class Scoring:
     sinks: Tensor | None = None  # [heads]
 
 
+class _UnbuiltError(KvfoldError, AttributeError):
+    pass
+
+
 class LazyMask:
     """What transformers knows about a mask, kept unbuilt. The class is registered as our mask function."""
 
@@ -30,6 +37,11 @@ class LazyMask:
         self.window: int | None = arguments.get("local_size")
         # transformers withdraws this permission whenever it lays anything over the causal pattern and the window.
         self.plain: bool = arguments.get("allow_is_causal_skip", False)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _UnbuiltError(
+            f"this model reads its attention mask's {name!r}, but kvfold builds no mask: {WEIGHTS_ONLY}"
+        )
 
     def build(self, start: int, stop: int) -> Tensor:
         """bool [batch, 1, stop - start, keys] for the queries `start:stop`. True is visible."""

@@ -9,10 +9,9 @@ from transformers import PreTrainedModel
 from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import kv_format, weight_format
 from kvfold.hf import attention
-from kvfold.hf.runtime import Runtime
+from kvfold.hf.runtime import Runtime, backend_for
 from kvfold.hf.shape import WEIGHTS_ONLY
-from kvfold.hf.weights import convert
-from kvfold.kernels import get_backend
+from kvfold.hf.weights import convert, decoder_of
 from kvfold.kernels.backend import Backend
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -63,7 +62,7 @@ def runtime_of(model: PreTrainedModel) -> Runtime | None:
 
 def make_runtime(model: PreTrainedModel, backend: Backend, weights: str | None, kv: str | None) -> Runtime:
     """Check that the model can be served, changing nothing."""
-    body = model.get_decoder()
+    body = decoder_of(model)
     if kv is not None:
         kv_format(kv)
         if model.config.is_encoder_decoder or not model._supports_attention_backend:
@@ -86,4 +85,4 @@ def _backend_of(model: PreTrainedModel) -> Backend:
     devices = sorted({str(parameter.device) for parameter in model.parameters()})
     if len(devices) != 1 or devices == ["meta"]:
         raise KvfoldError(f"the model's weights must all be loaded on one device, but they are on {', '.join(devices)}")
-    return get_backend(devices[0])
+    return backend_for(devices[0])

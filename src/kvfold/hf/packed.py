@@ -99,6 +99,8 @@ class PackedTensor(Tensor):
         first, kwargs = args[0], kwargs or {}
         if func in (aten.detach.default, aten.alias.default, aten.clone.default):
             return first._viewed_as(first.dtype)
+        if func is aten.permute.default and list(args[1]) == [1, 0]:  # Falcon multiplies by `weight.T`
+            return PackedTensor(first.matrix, first.backend, first.dtype, not first.transposed)
         if func in (aten._to_copy.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device):
             probe = func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
             if probe.device != first.device:

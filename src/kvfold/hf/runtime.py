@@ -13,7 +13,7 @@ from transformers.utils.generic import ModelOutput
 
 from kvfold.errors import KvfoldError
 from kvfold.hf.adopt import adopt
-from kvfold.hf.attention import Pass
+from kvfold.hf.attention import Pass, register
 from kvfold.hf.cache import PagedCache, Rows
 from kvfold.hf.dense import LazyMask
 from kvfold.hf.fused import Fused
@@ -65,10 +65,11 @@ class Runtime:
         return f"kvfold(weights={self.weights!r}, kv={self.kv!r}, path={self.path!r}, reason={self.reason!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"backend": self.backend.device, "_fused": None}
+        return vars(self) | {"backend": self.backend.device, "_fused": None}  # neither can be copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, backend=get_backend(state["backend"]))
+        vars(self).update(state, backend=backend_for(state["backend"]))
+        register()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
@@ -87,17 +88,19 @@ class Runtime:
     def _choose(self, arguments: Arguments, *, recording: bool = False) -> tuple[str, str | None]:
         if reason := self._why_dense(arguments):
             return "dense", reason
-        if self._fused is None or not self._fused.is_current():
-            self._fused = Fused(self.body, self.backend, self.weights)
-        reason = self._fused.reason or self._why_generic(arguments, recording)
-        return "generic" if reason else "fused", reason
+        if reason := self._why_generic(arguments, recording):
+            return "generic", reason
+        fused = self._fused
+        if fused is None or not fused.is_current():
+            fused = self._fused = Fused(self.body, self.backend, self.weights)
+        return "generic" if fused.reason else "fused", fused.reason
 
     def _why_dense(self, arguments: Arguments) -> str | None:
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         if self.kv is None:
             return "kv is None"
         if self.body.training:
-            return "the model is in training mode"
+            return "the model is in training mode, which model.eval() ends"
         if _is_built(mask):
             return "attention_mask is not a 2-D padding mask"
         if self._option(arguments, "is_causal") is False:
@@ -184,6 +187,12 @@ class Runtime:
                 f"leave the attention implementation as optimize set it, or {WEIGHTS_ONLY}"
             )
         return output
+
+
+def backend_for(device: str | torch.device) -> Backend:
+    """Like the rest of the model, it keeps within `torch.set_num_threads`."""
+    backend = get_backend(device)
+    return get_backend(device, torch.get_num_threads()) if torch.get_num_threads() < backend.threads else backend
 
 
 def _is_built(mask: object) -> bool:

@@ -1,7 +1,7 @@
 """The shape of a transformers model's cache, read from its config."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -52,43 +52,38 @@ def read_shape(config: PreTrainedConfig) -> CacheShape:
     if config.is_encoder_decoder:
         raise _unsupported(config, "is an encoder-decoder")
     config = config.get_text_config(decoder=True)
-    windows = _windows(config)
+    layers = _layers(config)
+    kinds = list(dict.fromkeys(layers))
+    groups = tuple(replace(kind, layers=layers.count(kind)) for kind in kinds)
+    places = tuple((kinds.index(kind), layers[:index].count(kind)) for index, kind in enumerate(layers))
+    return CacheShape(groups, places, split_pairs=groups[0].latent and getattr(config, "rope_interleave", False))
+
+
+def _layers(config: PreTrainedConfig) -> list[CacheGroup]:
+    """Each layer as a group of its own."""
+    with suppress(KvfoldError):  # a spec knows which fields its family ignores
+        spec = parse_spec(config.to_dict())
+        return [replace(spec.cache_groups[0], layers=1, window=window) for window in spec.windows]
+    if getattr(config, "num_kv_shared_layers", None) or "reuse" in (getattr(config, "kv_sharing_modes", None) or ()):
+        raise _unsupported(config, "shares keys and values between layers")
+    configs = list(config.per_layer_config)
+    if not all(hasattr(layer, "num_attention_heads") for layer in configs):
+        raise _unsupported(config, "has no attention heads")
+    types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(configs)
+    if unknown := set(types) - {"full_attention", "sliding_attention"}:
+        raise _unsupported(config, f"has layers of type {', '.join(sorted(unknown))}")
+    return [_layer(layer, kind == "sliding_attention") for layer, kind in zip(configs, types, strict=True)]
+
+
+def _layer(config: PreTrainedConfig, may_slide: bool) -> CacheGroup:
     if latent := bool(getattr(config, "kv_lora_rank", None)):
         kv_heads, key_dim, value_dim = 1, config.qk_rope_head_dim, config.kv_lora_rank
     else:
         kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         key_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         value_dim = getattr(config, "v_head_dim", None) or key_dim
-    order = list(dict.fromkeys(windows))
-    groups = tuple(
-        CacheGroup(
-            layers=windows.count(window),
-            kv_heads=kv_heads,
-            key_dim=key_dim,
-            value_dim=value_dim,
-            latent=latent,
-            window=window,
-        )
-        for window in order
-    )
-    places = tuple((order.index(window), windows[:layer].count(window)) for layer, window in enumerate(windows))
-    return CacheShape(groups, places, split_pairs=latent and getattr(config, "rope_interleave", False))
-
-
-def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
-    with suppress(KvfoldError):  # a spec knows which of these fields its family ignores
-        return parse_spec(config.to_dict()).windows
-    if getattr(config, "num_kv_shared_layers", None) or "reuse" in (getattr(config, "kv_sharing_modes", None) or ()):
-        raise _unsupported(config, "shares keys and values between layers")
-    if not hasattr(config, "num_attention_heads"):
-        raise _unsupported(config, "has no attention heads")
-    window: int | None = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None)
-    if kinds is None:
-        return (window,) * int(config.num_hidden_layers)
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise _unsupported(config, f"has layers of type {', '.join(sorted(unknown))}")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    window = getattr(config, "sliding_window", None) if may_slide else None
+    return CacheGroup(layers=1, kv_heads=kv_heads, key_dim=key_dim, value_dim=value_dim, latent=latent, window=window)
 
 
 def _unsupported(config: PreTrainedConfig, why: str) -> KvfoldError:

@@ -15,8 +15,8 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, Generation
 from kvfold.errors import KvfoldError
 from kvfold.hf.baichuan import register_models
 from kvfold.hf.dropin import attach, make_runtime, runtime_of, unwrap
+from kvfold.hf.runtime import backend_for
 from kvfold.hf.weights import as_stored, install
-from kvfold.kernels import get_backend
 from kvfold.kernels.backend import Backend
 from kvfold.models import Matrix, open_converted, save_converted
 from kvfold.models.config import read_json
@@ -44,7 +44,7 @@ def load_low_bit(
     path: Source, *, kv: str | None = "int8", device: str | torch.device = "auto", revision: str | None = None
 ) -> PreTrainedModel:
     """The optimized transformers model in a converted folder or hub repository. No float weights are ever held."""
-    backend = get_backend(device)
+    backend = backend_for(device)
     fields, weights, tensors = open_converted(path, backend=backend, revision=revision)
     model = _skeleton(fields, _activation_dtype(tensors), backend.device)
     runtime = make_runtime(model, backend, weights, kv)

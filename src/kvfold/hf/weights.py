@@ -25,6 +25,12 @@ class LowBitLinear(nn.Linear):
         return f"{super().extra_repr()}, weights={getattr(self.weight, 'formats', self.weight.dtype)}"
 
 
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The stack of layers. Asking the base model keeps clear of heads that are also called `decoder`."""
+    decoder: PreTrainedModel = model.base_model.get_decoder()  # type: ignore[operator]
+    return decoder
+
+
 def convert(model: PreTrainedModel, backend: Backend, element: Element, kept: Collection[str]) -> None:
     """Pack the decoder's linears and experts, the embedding and the head, but for the modules named in `kept`."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -84,7 +90,7 @@ def _targets(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module, Role | tu
     with suppress(KvfoldError):  # the engine's families are packed just as the engine packs them
         entries = inventory(parse_spec(model.config.to_dict()))
         layout = {entry.name: entry.parts for entry in entries if isinstance(entry, MatrixEntry)}
-    decoder = model.get_decoder()
+    decoder = decoder_of(model)
     inside = {module: name for name, module in decoder.named_modules()}
     ends = {_unwrapped(decoder.get_input_embeddings()), _unwrapped(model.get_output_embeddings())}
     adapters = {m for wrapper in inside if hasattr(wrapper, "base_layer") for m in wrapper.modules()}
