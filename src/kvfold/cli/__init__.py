@@ -15,10 +15,11 @@ from kvfold.cli.info import info
 from kvfold.cli.options import expand_groups
 from kvfold.cli.plan import plan
 from kvfold.cli.run import run
+from kvfold.cli.serve import serve
 from kvfold.cli.terminal import note
 from kvfold.errors import KvfoldError
 
-COMMANDS = (run, chat, eval_, bench, plan, convert, cache, info)
+COMMANDS = (run, chat, serve, eval_, bench, plan, convert, cache, info)
 
 app = typer.Typer(
     help="Run language models at long context, from a low-bit paged KV cache.",

@@ -1,0 +1,41 @@
+"""Who may use the server."""
+
+import hashlib
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvfold.server.errors import Failure
+from kvfold.server.options import ServerOptions
+
+
+class Guard:
+    """Middleware that turns a request away before its body is read."""
+
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app = app
+        self._key_digest = None if options.api_key is None else _digest(options.api_key.encode())
+        self._origins = options.cors_origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = self._refusal(scope) if scope["type"] == "http" else None
+        await (failure.response() if failure else self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> Failure | None:
+        headers = Headers(scope=scope)
+        if self._key_digest and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            matches = hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key_digest)
+            if not matches or scheme.lower() != "bearer":
+                return Failure("send the API key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
+        # Browsers ask before they post JSON to another site, but not before they post the same bytes as plain text.
+        unasked = scope["method"] == "POST" and not headers.get("content-type", "").startswith("application/json")
+        if unasked and "origin" in headers and not {"*", headers["origin"]} & set(self._origins):
+            return Failure("this origin is not allowed: see --cors-origin", 403)
+        return None
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are all of one length, so comparing them gives away nothing about the key's."""
+    return hashlib.sha256(key).digest()

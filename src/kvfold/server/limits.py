@@ -1,0 +1,57 @@
+"""The stated limits on a request, and the reading of its body within them."""
+
+import asyncio
+import codecs
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from kvfold.server.errors import ApiError
+
+MAX_BODY_BYTES = 8 << 20
+MAX_BODY_SECONDS = 60
+MAX_DEPTH = 64
+MAX_SCHEMA_BYTES = 256 << 10  # all of a request's schemas together
+MAX_SCHEMA_KEYS = 1024  # in one object of a schema
+MAX_REFERENCE_DEPTH = 1024
+MAX_CHOICES = 64  # prompts times `n`
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_SALT_CHARACTERS = 1024
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(f"the body is larger than {MAX_BODY_BYTES} bytes", status=413, code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(MAX_BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"the body did not arrive within {MAX_BODY_SECONDS} seconds", status=408) from None
+    return bytes(body)
+
+
+def parse_object(data: bytes | str, what: str) -> dict[str, Any]:
+    """A JSON object of bounded depth, with no NaN and no lone surrogate in it."""
+    try:
+        value = from_json(data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(f"{what} is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(value, dict):
+        raise ApiError(f"{what} must be a JSON object")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return value
+    raise ApiError(f"{what} is nested more than {MAX_DEPTH} levels deep")

@@ -1,0 +1,14 @@
+"""Several workers behind one front, on Ray Serve. `application` is the builder that a Serve config names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvfold.extras import needs_extra
+
+
+def application(args: Mapping[str, Any]) -> Any:
+    """The Serve application. `args` holds the options of `kvfold.LLM`, and `cors_origins` and `max_requests`."""
+    with needs_extra("ray"):
+        from kvfold.server.replicas.deployments import bind_front
+
+    return bind_front(args)

@@ -1,0 +1,124 @@
+"""The Serve deployments: `Replica` holds a model, and `Front` holds the routes."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.deployment import Application
+from ray.serve.handle import DeploymentHandle
+
+from kvfold.errors import KvfoldError
+from kvfold.server.app import create_app
+from kvfold.server.options import API_KEY_VARIABLE, DRAIN_SECONDS, ServerOptions
+from kvfold.server.replicas.client import ReplicaService
+from kvfold.server.replicas.loopback import bind_replica_to_node
+from kvfold.server.replicas.router import PrefixRouter
+from kvfold.server.service import AnyRequest, Event, Status
+
+BATCH_SECONDS = 0.01  # a message through Ray costs more than a small model's token, so tokens travel in batches
+
+_SETTINGS: dict[str, Any] = {
+    "max_ongoing_requests": 10_000,  # the front limits the queue, and the engine schedules it
+    "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": {"log_level": "WARNING", "enable_access_log": False},
+}
+
+
+class Replica:
+    """A worker, on the CPUs that Ray gives it. `pin`: no other application shares the machine."""
+
+    def __init__(self, name: str, arguments: Mapping[str, Any], pin: bool) -> None:
+        bind_replica_to_node()
+        context = serve.get_replica_context()
+        cpus = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+        if pin and hasattr(os, "sched_setaffinity"):
+            _pin(context.rank.local_rank * cpus, cpus)
+
+        from kvfold.engine import LLM  # only replicas pay for PyTorch
+        from kvfold.kernels.cpu.cores import available_cores
+        from kvfold.server.worker import Worker
+
+        self._llm = LLM(**arguments, threads=min(cpus, available_cores()))  # Ray counts hardware threads
+        self._worker = Worker(self._llm, name, replica=context.replica_id.unique_id)
+
+    async def generate(self, request: AnyRequest) -> AsyncGenerator[list[Event]]:
+        async with aclosing(self._worker.generate(request)) as batches:
+            async for events in batches:
+                yield events
+                await asyncio.sleep(BATCH_SECONDS)
+
+    async def status(self) -> list[Status]:
+        return await self._worker.status()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_llm"):  # Serve calls this once requests have drained, and also if loading failed
+            self._llm.close()
+
+
+class Front:
+    def __init__(self, replicas: DeploymentHandle[Any], options: Mapping[str, Any]) -> None:
+        bind_replica_to_node()
+        # The key is read here, not from the config, which anyone who can see the cluster's state can read.
+        self._app = create_app(ReplicaService(replicas), ServerOptions(**options, api_key=os.getenv(API_KEY_VARIABLE)))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+
+def bind_replicas(
+    arguments: Mapping[str, Any], *, count: int = 1, threads: int = 1, pin: bool = False, router: Any = PrefixRouter
+) -> Application:
+    """`arguments` are those of `LLM`, but for `threads`."""
+    device = str(arguments.get("device", "auto"))
+    if device.startswith("cuda:"):
+        raise KvfoldError(f"Ray gives each replica a GPU of its own: ask for the device 'cuda', not {device!r}")
+    deployment = serve.deployment(
+        Replica,
+        num_replicas=count,
+        ray_actor_options={"num_cpus": threads, "num_gpus": int(device == "cuda")},
+        request_router_config=RequestRouterConfig(request_router_class=router),
+        health_check_period_s=2,
+        max_constructor_retry_count=count,
+        **_SETTINGS,
+    )
+    # Replicas have a working directory of their own.
+    folders = {
+        name: str(Path(path).absolute())
+        for name in ("model", "draft_model", "kv_dir")
+        if (path := arguments.get(name)) and Path(path).is_dir()
+    }
+    return deployment.bind(arguments["model"], {**arguments, **folders}, pin)
+
+
+def bind_front(args: Mapping[str, Any]) -> Application:
+    arguments = dict(args)
+    options = {name: arguments.pop(name) for name in ("cors_origins", "max_requests") if name in arguments}
+    ServerOptions(**options)  # refuses bad values before any model loads
+    if "model" not in arguments:
+        raise KvfoldError("the application's args must name a model")
+    for name, place in (("threads", "the Replica deployment's num_cpus"), ("api_key", API_KEY_VARIABLE)):
+        if name in arguments:
+            raise KvfoldError(f"{name} is not one of the application's args: set {place}")
+    front = serve.deployment(serve.ingress()(Front), ray_actor_options={"num_cpus": 0}, **_SETTINGS)
+    application: Application = front.bind(bind_replicas(arguments), options)
+    return application
+
+
+def _pin(first: int, count: int) -> None:
+    def physical_core(cpu: int) -> tuple[str, int]:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return siblings.read_text() if siblings.exists() else "", cpu
+
+    cpus = sorted(os.sched_getaffinity(0), key=physical_core)[first : first + count]
+    if len(cpus) == count:
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, cpus)

@@ -1,0 +1,59 @@
+"""What passes between the front and a worker. It is all plain values, since it may cross machines."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvfold.server.errors import Failure
+from kvfold.server.reply import Piece
+from kvfold.server.schemas import ChatRequest, CompletionRequest
+
+AnyRequest = ChatRequest | CompletionRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The request is valid and queued. Until this event, a failure can still be an HTTP status."""
+
+    model: str
+    prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredToken:
+    token: bytes
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[bytes, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """More of one choice."""
+
+    index: int
+    pieces: list[Piece]
+    logprobs: list[ScoredToken]
+    new_tokens: int
+    finish_reason: str | None = None
+    cached_tokens: int = 0  # given once for each prompt
+
+
+Event = Accepted | Delta | Failure
+
+
+@dataclass(frozen=True)
+class Status:
+    """One worker's state."""
+
+    replica: str
+    model: str
+    max_context: int
+    stats: dict[str, int]
+
+
+class Service(Protocol):
+    def generate(self, request: AnyRequest) -> AsyncGenerator[list[Event]]:
+        """Events, as many at a time as are ready. A `Failure` is the last. Closing the generator cancels the work."""
+
+    async def status(self) -> list[Status]:
+        """The state of every worker that can serve."""

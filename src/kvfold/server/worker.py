@@ -1,0 +1,133 @@
+"""Runs requests on one `LLM`, and carries their tokens from its thread to the event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+
+from kvfold.engine import LLM
+from kvfold.engine.request import Request
+from kvfold.engine.results import Chunk, TokenLogprob
+from kvfold.server.errors import explain
+from kvfold.server.prepare import Choice, Preparer
+from kvfold.server.reply import Piece
+from kvfold.server.service import Accepted, AnyRequest, Delta, Event, ScoredToken, Status
+
+LEAST_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class Worker:
+    def __init__(self, llm: LLM, model: str, *, replica: str = "0") -> None:
+        self._llm, self._model, self._replica = llm, model, replica
+        self._preparer = Preparer(llm)
+        self._threads = ThreadPoolExecutor(4, "kvfold-prepare")  # its own, so that slow ones cannot delay a refusal
+        llm.engine.start()
+
+    async def status(self) -> list[Status]:
+        return [Status(self._replica, self._model, self._llm.max_context, asdict(self._llm.stats()))]
+
+    async def generate(self, request: AnyRequest) -> AsyncGenerator[list[Event]]:
+        engine, inbox = self._llm.engine, _Inbox(eager=request.stream)
+        sequences: list[Request] = []
+        try:
+            choices, sequences = await asyncio.wrap_future(self._threads.submit(self._prepare, request, inbox))
+            engine.submit(sequences)
+            yield [Accepted(self._model, sum(len(choice.prompt) for choice in choices if choice.sample == 0))]
+            writers = [_DeltaWriter(index, choice, self._llm) for index, choice in enumerate(choices)]
+            unfinished = len(choices)
+            while unfinished:
+                events: list[Event] = []
+                for index, chunk in await inbox.take():
+                    if isinstance(chunk, BaseException):
+                        raise chunk
+                    events.append(writers[index].write(chunk))
+                    unfinished -= chunk.completion is not None
+                yield events
+            sequences = []
+        except Exception as error:
+            yield [explain(error)]
+        finally:
+            for sequence in sequences:
+                engine.cancel(sequence)
+
+    def _prepare(self, request: AnyRequest, inbox: "_Inbox") -> tuple[list[Choice], list[Request]]:
+        choices = self._preparer.choices(request)
+        return choices, [
+            self._llm.engine.request(
+                choice.prompt,
+                choice.options,
+                listener=partial(inbox.put, index),
+                sample=choice.sample,
+                constraint=choice.constraint,
+                chat=choice.parser is not None,
+            )
+            for index, choice in enumerate(choices)
+        ]
+
+
+class _Inbox:
+    """Chunks on their way from the engine's thread.
+
+    Waking the loop takes the GIL from the engine. So unless it is `eager`, it does that only for the first chunk (which
+    is timed), for a sequence's last, and for every 64.
+    """
+
+    def __init__(self, *, eager: bool) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._batch = 1 if eager else 64
+        self._count = 0
+        self._chunks: deque[tuple[int, Chunk | BaseException]] = deque()
+        self._ready = asyncio.Event()
+
+    def put(self, index: int, chunk: Chunk | BaseException) -> None:
+        self._chunks.append((index, chunk))
+        due = self._count % self._batch == 0 or isinstance(chunk, BaseException) or chunk.completion is not None
+        self._count += 1
+        if due and not self._ready.is_set() and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._ready.set)
+
+    async def take(self) -> list[tuple[int, Chunk | BaseException]]:
+        while not self._chunks:
+            await self._ready.wait()
+            self._ready.clear()
+        self._ready.clear()  # before the chunks are taken, so that one which comes later sets it again
+        return [self._chunks.popleft() for _ in range(len(self._chunks))]
+
+
+class _DeltaWriter:
+    """Turns one choice's chunks into deltas."""
+
+    def __init__(self, index: int, choice: Choice, llm: LLM) -> None:
+        self._index, self._choice, self._tokenizer = index, choice, llm.tokenizer
+        self._echo = choice.echo or ""
+        self._called = False
+
+    def write(self, chunk: Chunk) -> Delta:
+        done, parser = chunk.completion, self._choice.parser
+        text, self._echo = self._echo + chunk.text, ""
+        pieces = parser.feed(text, last=done is not None) if parser else [Piece("content", text)] if text else []
+        self._called |= any(piece.kind == "call" for piece in pieces)
+        scored = self._scored_prompt(chunk.prompt_logprobs or ()) + [
+            self._scored(each) for each in chunk.logprobs or ()
+        ]
+        if done is None:
+            return Delta(self._index, pieces, scored, len(chunk.token_ids))
+        reason = "tool_calls" if self._called and done.finish_reason == "stop" else done.finish_reason
+        cached = done.cached_tokens if self._choice.sample == 0 else 0
+        return Delta(self._index, pieces, scored, len(chunk.token_ids), reason, cached)
+
+    def _scored_prompt(self, logprobs: Sequence[TokenLogprob | None]) -> list[ScoredToken]:
+        return [
+            self._scored(each) if each else ScoredToken(self._bytes(token), None, [])
+            for token, each in zip(self._choice.prompt, logprobs, strict=False)
+        ]
+
+    def _scored(self, token: TokenLogprob) -> ScoredToken:
+        top = [(self._bytes(id), max(logprob, LEAST_LOGPROB)) for id, logprob in token.top.items()]
+        return ScoredToken(self._bytes(token.token_id), max(token.logprob, LEAST_LOGPROB), top)
+
+    def _bytes(self, token: int) -> bytes:
+        known = self._tokenizer.token_bytes if self._tokenizer else ()
+        return known[token] if token < len(known) else f"token_id:{token}".encode()

@@ -1,0 +1,74 @@
+"""The front alone, over a service that misbehaves on cue."""
+
+import asyncio
+import json
+
+import httpx
+import pytest
+
+from kvfold import KvfoldError
+from kvfold.server import exchange
+from kvfold.server.app import create_app
+from kvfold.server.options import ServerOptions
+from kvfold.server.reply import Piece
+from kvfold.server.service import Accepted, Delta
+
+
+class Service:
+    def __init__(self, *, pause=0, error=None):
+        self._pause, self._error = pause, error
+
+    async def generate(self, request):
+        yield [Accepted("model", 1)]
+        await asyncio.sleep(self._pause)
+        yield [Delta(0, [Piece("content", "a\u2028\n\ndata: b")], [], 1)]
+        if self._error:
+            raise self._error
+        yield [Delta(0, [], [], 1, "stop")]
+
+    async def status(self):
+        return []
+
+
+def send(service, method="POST", path="/v1/completions", **request):
+    async def run():
+        transport = httpx.ASGITransport(create_app(service, ServerOptions()))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            return await client.request(method, path, **request)
+
+    return asyncio.run(run())
+
+
+def test_a_long_prefill_is_filled_with_comments(monkeypatch):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.02)
+    lines = [*filter(None, send(Service(pause=0.5), json={"prompt": "a", "stream": True}).text.splitlines())]
+    data = [line.removeprefix("data: ") for line in lines if line != ": keep-alive"]
+    assert lines[0] == ": keep-alive"
+    assert [json.loads(line)["choices"][0]["text"] for line in data[:-1]] == ["a\u2028\n\ndata: b", ""]
+    assert data[-1] == "[DONE]"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_fault_of_ours_is_reported_without_its_text(stream):
+    response = send(Service(error=RuntimeError("an inner detail")), json={"prompt": "a", "stream": stream})
+    error = json.loads(response.text.strip().splitlines()[-1].removeprefix("data: "))["error"]
+    assert (response.status_code, error["type"]) == (200 if stream else 500, "server_error")
+    assert "inner detail" not in response.text
+
+
+def test_other_sites_are_kept_out_by_default():
+    page = {"Origin": "https://other.example"}
+    preflight = send(Service(), "OPTIONS", headers=page | {"Access-Control-Request-Method": "POST"})
+    assert "access-control-allow-origin" not in preflight.headers
+    assert send(Service(), content='{"prompt": "a"}', headers=page | {"Content-Type": "text/plain"}).status_code == 403
+    assert send(Service(), content='{"prompt": "a"}').status_code == 200
+
+
+def test_health_fails_with_no_engine():
+    assert [send(Service(), "GET", path).status_code for path in ("/health", "/metrics")] == [503, 200]
+
+
+@pytest.mark.parametrize("options", [{"api_key": ""}, {"cors_origins": "*"}, {"max_requests": 0}])
+def test_bad_options(options):
+    with pytest.raises(KvfoldError):
+        ServerOptions(**options)

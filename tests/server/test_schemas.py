@@ -1,0 +1,111 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvfold.server import limits
+from kvfold.server.errors import ApiError
+from kvfold.server.schemas import ChatRequest, CompletionRequest
+
+CHAT = {"messages": [{"role": "user", "content": "你好\r\n"}]}
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def parse(schema, fields):
+    return schema.parse(json.dumps(fields).encode())
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "function", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        ({"temperature": "1"}, "temperature"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"n": True}, "n"),
+        ({"stop": ["a"] * 17}, "stop"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"audio": {"voice": "a"}}, "audio"),
+        ({"functions": [TOOL["function"]]}, "functions"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{"function": {"name": 'f"}'}}]}, "tools[0].function.name"),
+        ({"tools": [TOOL, TOOL]}, "tools"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"title": "a" * limits.MAX_SCHEMA_BYTES}}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": "function"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ],
+)
+def test_a_refusal_names_the_field(fields, param):
+    with pytest.raises(ApiError) as refusal:
+        parse(ChatRequest, CHAT | fields)
+    assert (refusal.value.failure.status, refusal.value.failure.param) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"suffix": "end"}, "suffix"),
+        ({"best_of": 3}, "best_of"),
+        ({"prompt": ["a"] * 33, "n": 2}, "n"),
+        *(({"prompt": prompt}, "prompt") for prompt in (None, 1, [1.0], [True], [1, "a"], [["a"]])),
+    ],
+)
+def test_a_refused_completion_names_the_field(fields, param):
+    with pytest.raises(ApiError) as refusal:
+        parse(CompletionRequest, {"prompt": "a"} | fields)
+    assert refusal.value.failure.param == param
+
+
+def test_fields_that_ask_for_nothing_are_ignored():
+    idle = {"modalities": ["text"], "functions": [], "audio": None, "n": None, "metadata": {}, "mirostat": nested(63)}
+    assert parse(ChatRequest, CHAT | idle) == parse(ChatRequest, CHAT)
+    assert parse(ChatRequest, CHAT | {"max_tokens": 5, "max_completion_tokens": 0}).token_limit == 0
+
+
+def test_a_body_as_an_editor_saves_it():
+    saved = json.dumps(CHAT, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
+    assert ChatRequest.parse(saved) == parse(ChatRequest, CHAT)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (json.dumps(CHAT, ensure_ascii=False).encode("gbk"), "UTF-8"),
+        (b'{"messages": "\\ud800"}', "not valid JSON"),
+        (b'{"temperature": NaN}', "not valid JSON"),
+        (b"[]", "object"),
+        (json.dumps(CHAT | {"x": nested(64)}).encode(), "64 levels"),
+    ],
+)
+def test_a_body_that_cannot_be_read(body, cause):
+    with pytest.raises(ApiError, match=cause):
+        ChatRequest.parse(body)
+
+
+WORDS = st.sampled_from(["type", "function", "name", "text", "role", "user", "content", "tool_calls", "arguments"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.sampled_from(sorted({*ChatRequest.model_fields, *CompletionRequest.model_fields})), VALUES)
+def test_any_value_is_read_or_refused(name, value):
+    for schema in (ChatRequest, CompletionRequest):
+        try:
+            request = parse(schema, CHAT | {"prompt": "a", name: value})
+        except ApiError:
+            continue
+        assert 1 <= request.choices <= limits.MAX_CHOICES
