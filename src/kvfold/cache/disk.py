@@ -37,6 +37,7 @@ _SCANS = 16  # the folder is measured each time this process has written 1/16 of
 class _Job:
     page: Tensor  # a slot of the pool, or a copy once it is rescued
     used: int  # nanoseconds since the epoch
+    computed: bool = False  # so any file of that name was not used, and may be damaged
     rescued: bool = False
 
 
@@ -89,11 +90,12 @@ class DiskStore:
         self._warn("read", f"recomputing the cached page {path}: {cause}")
         return False
 
-    def keep(self, name: bytes, slot: Tensor, used: int) -> None:
+    def keep(self, name: bytes, slot: Tensor, used: int, *, computed: bool = False) -> None:
         """See that a page is on disk, marked as last used at `used`. Call `rescue` before the slot changes."""
         if self._usable:
             with self._lock:
-                self._jobs.setdefault(name, _Job(slot, used)).used = used
+                job = self._jobs.setdefault(name, _Job(slot, used))
+                job.used, job.computed = used, job.computed or computed
             with suppress(RuntimeError):  # Python is exiting, and starts no more work
                 self._writer.submit(self._store, name)
 
@@ -120,7 +122,7 @@ class DiskStore:
             if job is None:
                 return
             self._rescued -= job.page.nbytes * job.rescued
-            data = None if present else host_copy(job.page).numpy()
+            data = None if present and not job.computed else host_copy(job.page).numpy()
         try:
             if data is not None:
                 self._write_page(name, data)

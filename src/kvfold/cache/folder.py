@@ -50,8 +50,9 @@ def list_shelves(root: Path) -> list[Shelf]:
 
 def clear(shelf: Shelf) -> None:
     """Remove a shelf. An engine that is using it recomputes what it needs."""
-    for path in (*(name for _, _, name in _files(shelf.path)), shelf.path / ABOUT):
-        Path(path).unlink(missing_ok=True)
+    for _, _, name in list(_files(shelf.path)):
+        Path(name).unlink(missing_ok=True)
+    (shelf.path / ABOUT).unlink(missing_ok=True)
     with suppress(OSError):  # an engine has just written to it, or it holds someone's own files
         shelf.path.rmdir()
 

@@ -87,14 +87,14 @@ class CachedSequence:
             form = self.table.lasting_form(page)
             for group, arenas in enumerate(self.table.arenas):
                 name, arena = self.name(page, group), arenas[form]
-                slot = self._pool.find(name)
+                slot = twin = self._pool.find(name)
                 if slot is None:
                     slot = self.table.slots.item(group, form, page)
                     self._pool.name(arena, slot, name)
                 else:  # another sequence got there first, and one copy is enough
                     self._pool.share(arena, slot)
                     self.table.adopt(group, page, slot)
-                self._keep(name, arena, slot, page)
+                self._keep(name, arena, slot, page, computed=twin is None)
             self._published = page + 1
 
     def _visible(self, pages: int) -> Iterator[tuple[int, int, Arena]]:
@@ -122,7 +122,7 @@ class CachedSequence:
             self._keep(name, arena, slot, page)
         return True
 
-    def _keep(self, name: bytes, arena: Arena, slot: int, page: int) -> None:
+    def _keep(self, name: bytes, arena: Arena, slot: int, page: int, *, computed: bool = False) -> None:
         if self._store is not None:
             # Later pages count as a little older, so that a full folder loses a prefix's end rather than its start.
-            self._store.keep(name, arena.slots[slot], self._started - 1000 * page)
+            self._store.keep(name, arena.slots[slot], self._started - 1000 * page, computed=computed)

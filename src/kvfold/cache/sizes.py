@@ -5,8 +5,6 @@ from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
-import psutil
-
 from kvfold.errors import KvfoldError
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
@@ -33,6 +31,8 @@ def parse_size(size: int | float | str, option: str) -> int:
 
 def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Bytes that this process could still take. In a container that is less than the machine has free."""
+    import psutil  # only here: a GPU engine never asks
+
     available: int = psutil.virtual_memory().available
     for limit, statistics, line in _CGROUP_FILES:
         with suppress(OSError, ValueError, KeyError):  # no such group, or a limit of "max"

@@ -17,7 +17,11 @@ class DeviceSampler:
         self._vocab = vocab
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        scores = logits[[draw.row for draw in draws], : self._vocab]
+        rows = [draw.row for draw in draws]
+        if rows == list(range(len(rows))):  # uploading an index would wait for the forward pass to end
+            scores = logits[: len(rows), : self._vocab].clone()
+        else:
+            scores = logits[rows, : self._vocab]
         for row, draw in enumerate(draws):
             if draw.sampling.penalized or draw.sampling.options.logit_bias or draw.allowed is not None:
                 self._adjust(scores[row], draw)
@@ -65,4 +69,4 @@ class DeviceSampler:
         noise = torch.tensor(numbers, device=scores.device)
         columns = (grid.sum(dim=1) / noise[:, :COLUMNS]).argmax(dim=1)
         inside = grid[torch.arange(len(draws), device=scores.device), :, columns]
-        return (inside / noise[:, COLUMNS:]).argmax(dim=1) * COLUMNS + columns
+        return torch.argmax(inside / noise[:, COLUMNS:], dim=1) * COLUMNS + columns

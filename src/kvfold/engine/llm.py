@@ -156,7 +156,12 @@ class LLM:
             not isinstance(name, str) or name in ("self", "messages", "tools") for name in variables
         ):
             raise KvfoldError("chat_template_kwargs must map names other than messages and tools to values")
-        prompt = self._need_tokenizer().encode_chat(messages, tools, **variables)
+        # Only the last message is sure to be rendered whole: some templates drop the reasoning of earlier ones.
+        last = messages[-1] if isinstance(messages, Sequence) and messages else None
+        text = last.get("content") if isinstance(last, Mapping) else None
+        prompt = self._tokenizer_for(len(text) if isinstance(text, str) else 0).encode_chat(
+            messages, tools, **variables
+        )
         if stream:
             return self._stream(prompt, options, chat=True)
         completion: Completion = self._complete([prompt], None, options, chat=True)[0]
@@ -228,18 +233,15 @@ class LLM:
             return prompt
         if not isinstance(prompt, str):
             raise KvfoldError(f"a prompt must be a str or a list of token ids, not a {type(prompt).__name__}")
-        tokenizer = self._need_tokenizer()
-        if len(prompt) > _QUICK_TEXT:  # refuse a huge text without the minutes that counting its tokens would take
-            least = len(prompt) // max(map(len, tokenizer.token_bytes))
-            if least > self.max_context:
-                raise ContextLengthError(
-                    f"the prompt has at least {least} tokens, and the context is {self.max_context}"
-                )
-        return tokenizer.encode(prompt)
+        return self._tokenizer_for(len(prompt)).encode(prompt)
 
-    def _need_tokenizer(self) -> Tokenizer:
+    def _tokenizer_for(self, characters: int) -> Tokenizer:
+        """The tokenizer. A text that cannot possibly fit is refused here, since counting its tokens takes minutes."""
         if self.tokenizer is None:
             raise KvfoldError("this model has no tokenizer, so it takes only token ids")
+        least = characters // max(map(len, self.tokenizer.token_bytes)) if characters > _QUICK_TEXT else 0
+        if least > self.max_context:
+            raise ContextLengthError(f"the prompt has at least {least} tokens, and the context is {self.max_context}")
         return self.tokenizer
 
 

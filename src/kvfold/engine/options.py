@@ -84,7 +84,7 @@ def token_list(ids: Sequence[object], vocab: int) -> list[int]:
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise KvfoldError(f"{name} must be a number{_span(low, high)}, not {value!r}")
     return float(value)
 
@@ -131,7 +131,7 @@ def _logit_bias(value: object, vocab: int) -> dict[int, float]:
         raise KvfoldError(f"logit_bias must map token ids to numbers, not be a {type(value).__name__}")
     return {
         whole_number("a token id in logit_bias", token, 0, vocab - 1): (
-            -math.inf if bias == -math.inf else _number(f"logit_bias[{token}]", bias, -(10**30), 10**30)
+            -math.inf if bias == -math.inf else _number(f"logit_bias[{token}]", bias, -1e30, 1e30)
         )
         for token, bias in value.items()
     }

@@ -37,14 +37,14 @@ class Settings:
         *,
         label: str,
         kv: Any,
-        max_context: Any,
-        kv_memory: Any,
-        kv_dir: Any,
-        kv_dir_size: Any,
-        prefix_cache: Any,
-        speculate: Any,
-        draft_model: Any,
-        step_tokens: Any,
+        max_context: Any = None,
+        kv_memory: Any = None,
+        kv_dir: Any = None,
+        kv_dir_size: Any = None,
+        prefix_cache: Any = True,
+        speculate: Any = None,
+        draft_model: Any = None,
+        step_tokens: Any = None,
     ) -> Self:
         if speculate is not None and speculate not in SPECULATION:
             raise KvfoldError(f"unknown speculate {speculate!r}: choose from {', '.join(SPECULATION)}")

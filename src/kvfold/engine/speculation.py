@@ -82,7 +82,8 @@ class Speculator:
             return
         if drafted:
             extra_tokens = ((drafting + running) / min(self._plain) - 1) * len(step)
-            self._cost = _MEMORY * self._cost + (1 - _MEMORY) * min(max(extra_tokens / drafted, 0.01), 1.5)
+            kept = max(_MEMORY**drafted, 0.5)  # a long draft's time is the better measure
+            self._cost = kept * self._cost + (1 - kept) * min(max(extra_tokens / drafted, 0.01), 1.5)
             self._age += 1
         else:
             self._plain.append(running)

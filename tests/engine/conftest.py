@@ -1,0 +1,51 @@
+import pytest
+
+from kvfold import LLM
+from tests.tiny_models import save_tiny_model
+
+MODELS = {
+    "llama": {},
+    "small": {"seed": 1, "num_hidden_layers": 1},
+    "windowed": {"family": "mistral"},
+    "window of 8": {"family": "mistral", "sliding_window": 8},
+    "mixed": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
+    "latent": {"family": "deepseek_v3"},
+    "ids only": {"tokenizer": False},
+    "wide head": {"vocab_size": 400},
+}
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """The folder of one of `MODELS`."""
+    made = {}
+
+    def get(name="llama"):
+        if name not in made:
+            made[name] = save_tiny_model(tmp_path_factory.mktemp("model"), **MODELS[name])
+        return made[name]
+
+    return get
+
+
+@pytest.fixture
+def make(folder):
+    """Makes LLMs, and checks after the test that none has leaked a page or a request."""
+    made = []
+
+    def build(name="llama", **options):
+        llm = LLM(folder(name) if name in MODELS else name, **{"threads": 1, **options})
+        made.append((llm, llm.engine))
+        return llm
+
+    yield build
+    for llm, engine in made:
+        stats = engine.stats()
+        engine.scheduler.check()
+        llm.close()
+        assert (stats.running, stats.waiting, stats.kv_active_bytes) == (0, 0, 0)
+
+
+@pytest.fixture
+def llm(make):
+    return make()
