@@ -29,10 +29,9 @@ def pytest_generate_tests(metafunc):
 def _isas():
     if os.environ.get("KVFOLD_BACKEND", "cpu") != "cpu":
         return []
-    from kvfold.kernels import cpu
+    from kvfold.kernels.cpu import supported_isas  # here, because the other back ends run without the extension
 
-    supported = cpu.supported_isas() if hasattr(cpu, "supported_isas") else []
-    return [isa for isa in supported if os.environ.get("KVFOLD_ISA", isa) == isa]
+    return [isa for isa in supported_isas() if os.environ.get("KVFOLD_ISA", isa) == isa]
 
 
 def _paths():

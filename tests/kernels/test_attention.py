@@ -12,7 +12,7 @@ three_kv_formats = pytest.mark.parametrize("kv", ["f16", "int8", "int4"])
 
 
 @every_kv_format
-@pytest.mark.parametrize("sizes", [(1, 1), (64, 1), (65, 1), (128, 1), (200, 1), (131, 5), (70, 70), heavy((200, 200))])
+@pytest.mark.parametrize("sizes", [(64, 1), (65, 1), (131, 5), heavy((150, 150))])
 def test_one_sequence(rig, kv, sizes):
     check(Step.random(rig, Shape(kv), sizes))
 

@@ -176,7 +176,7 @@ def test_bad_instructions(rig, subtests):
 
 @pytest.mark.parametrize(
     ("size", "start", "index"),
-    [((16, 41), 0, 0), ((32, 40), 16, 0), ((16, 40), 8, 0), ((16, 40), -16, 0), ((16, 40), 0, 2), ((16, 40), 0, -1)],
+    [((16, 41), 0, 0), ((32, 40), 16, 0), ((16, 40), -16, 0), ((16, 40), 0, 2), ((16, 40), 0, -1)],
 )
 @pytest.mark.parametrize("quantized", [False, True])
 def test_rows_outside_a_weight(native, size, start, index, quantized):

@@ -1,5 +1,7 @@
 """Append and Seal write the bytes that `formats` defines, and what the whole cycle costs in accuracy."""
 
+import math
+
 import pytest
 import torch
 
@@ -8,14 +10,14 @@ from kvfold.formats.catalog import KV_FORMATS, PAGE
 from kvfold.kernels.instructions import Append, Seal
 from tests.kernels import oracle
 from tests.kernels.paging import LAYER, POISON, Shape, generate, poisoned_pages, writes
-from tests.kernels.rig import assert_same_bits, dense_and_strided, every_kv_format, heavy
+from tests.kernels.rig import assert_same_bits, attention_error, dense_and_strided, every_kv_format, heavy
 
 SIZES = [(32, 32, False), (17, 40, False), (6, 21, True), heavy(128, 128, False), heavy(64, 512, True)]
 every_size = pytest.mark.parametrize(("key_dim", "value_dim", "latent"), SIZES)
 every_packed_format = pytest.mark.parametrize("kv", [name for name, format in KV_FORMATS.items() if format.packs])
 
 # The root mean square of the output's error, as a share of the output's.
-QUANTIZATION_ERROR = {"f16": 0.001, "int8": 0.014, "k8v4": 0.08, "int4": 0.125, "fp8_e4m3": 0.04, "fp8_e5m2": 0.085}
+QUANTIZATION_ERROR = {"f16": 0.001, "int8": 0.01, "k8v4": 0.08, "int4": 0.125, "fp8_e4m3": 0.04, "fp8_e5m2": 0.085}
 
 
 def awkward_tokens(shape, length):
@@ -95,4 +97,6 @@ def test_quantization_error(rig, kv, kind):
     expected, _ = oracle.attention(queries[-64:], *shape.joined(keys, values), shape.query_dim**-0.5)
     error = (out[-64:, :, :-1] - expected).norm() / expected.norm()
     f16_outliers = 0.01 if kind == "outliers" else 0  # f16 holds 200 to the nearest eighth
-    assert error < QUANTIZATION_ERROR[kv] * (1.3 if kind == "latent" else 1) + f16_outliers
+    limit = QUANTIZATION_ERROR[kv] * (1.3 if kind == "latent" else 1) + f16_outliers
+    # The kernel's own rounding is independent of the format's. Its tolerance is for the worst row, twice the mean.
+    assert error < math.hypot(limit, attention_error(rig.backend, kv) / 2)

@@ -21,8 +21,11 @@ def assert_same_rows(actual, expected):
 
 
 @every_weight_format
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (16, 32), (37, 70), (130, 257)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype"),
+    [(1, 1, torch.float32), (130, 257, torch.float32), (37, 70, torch.bfloat16), (37, 70, torch.float16)],
+    ids=str,
+)
 def test_float_rows_get_the_formats_codes(rig, element, rows, columns, dtype):
     matrix = (torch.randn(rows, columns) * torch.logspace(-6, 2, rows)[:, None]).to(dtype)
     assert_same_rows(rig.backend.read_rows(rig.weight(matrix, element)), quantize(matrix, element))

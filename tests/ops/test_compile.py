@@ -85,6 +85,12 @@ def test_with_gradients_on_only_the_backward_pass_fails():
         out.sum().backward()
 
 
+def test_a_graph_that_outlives_its_weight_says_so():
+    handle, x = ops.LowBitWeight(torch.ones(8, 8))._packed._handle, torch.ones(1, 8)
+    with pytest.raises(KvfoldError, match="no longer exists"):
+        torch.ops.kvfold.linear(x, handle, None, torch.empty(1, 8))
+
+
 def test_a_wrong_shape_is_named_while_compiling():
     with pytest.raises(Exception, match=r"weight must have shape \[8\], not \[7\]"):
         torch.compile(ops.rms_norm, backend="eager", fullgraph=True)(torch.ones(2, 8), torch.ones(7))

@@ -19,9 +19,9 @@ def weight(rows, columns, weights="f32"):
 
 @every_weight_format
 def test_linear_in_every_format(element):
-    matrix, x = torch.randn(64, 96), torch.randn(5, 96)
+    matrix, x = torch.randn(64, 128), torch.randn(5, 128)
     packed = ops.LowBitWeight(torch.nn.Parameter(matrix), weights=element.name.lower())
-    assert (packed.shape, packed.nbytes) == ((64, 96), matrix_bytes(element, 64, 96))
+    assert (packed.shape, packed.nbytes) == ((64, 128), matrix_bytes(element, 64, 128))
     assert torch.equal(packed.dequantize().double(), oracle.stored(matrix, element))
     packed.dequantize().zero_()
     assert_close(

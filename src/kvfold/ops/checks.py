@@ -1,6 +1,7 @@
 """Checks of arguments' types and shapes. Each error names the argument, and `torch.compile` can trace them all."""
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -63,6 +64,6 @@ def count(name: str, value: int, least: int = 1) -> None:
 
 
 def number(name: str, value: float, *, positive: bool = False) -> float:
-    if not isinstance(value, (int, float)) or not (0 if positive else -math.inf) < value < math.inf:
+    if not isinstance(value, (float, Real)) or not (0 if positive else -math.inf) < value < math.inf:
         raise KvfoldError(f"{name} must be a finite number{' above 0' if positive else ''}, not {value!r}")
     return float(value)

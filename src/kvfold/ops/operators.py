@@ -1,7 +1,7 @@
 """How the operations meet PyTorch: `torch.compile`, autograd, and the back ends' float32 buffers."""
 
 import inspect
-import itertools
+import secrets
 import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec
@@ -15,19 +15,18 @@ from kvfold.kernels.backend import Backend
 
 P = ParamSpec("P")
 
-_handles = itertools.count()
 _alive: "weakref.WeakValueDictionary[int, Opaque]" = weakref.WeakValueDictionary()
 
 
 class Opaque:
-    """An object that a compiled graph knows only by a handle: a tensor that holds its serial number.
+    """An object that a compiled graph knows only by a handle: a tensor that holds its number.
 
     Were a pool's pages passed as tensors, the compiler would be free to copy them all to undo a mutation. And since a
     handle is an input and not a constant, one compiled layer serves every layer's pool and weights.
     """
 
     def __init__(self) -> None:
-        number = next(_handles)
+        number = secrets.randbits(63)  # so that a graph saved by one process finds no stranger in another
         _alive[number] = self
         with torch.inference_mode(False):
             self._handle = torch.tensor(number, device="cpu")
@@ -48,7 +47,7 @@ def operator(*mutated: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
         opaque = [inspect.isclass(each.annotation) and issubclass(each.annotation, Opaque) for each in parameters]
 
         def kernel(*args: Any) -> None:
-            function(*(_alive[int(arg)] if held else arg for arg, held in zip(args, opaque, strict=True)))
+            function(*(_find(arg) if held else arg for arg, held in zip(args, opaque, strict=True)))
 
         kernel.__signature__ = signature.replace(  # type: ignore[attr-defined]
             parameters=[p.replace(annotation=Tensor) if held else p for p, held in zip(parameters, opaque, strict=True)]
@@ -64,6 +63,13 @@ def operator(*mutated: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
         return call
 
     return decorate
+
+
+def _find(handle: Tensor) -> Opaque:
+    found = _alive.get(int(handle))
+    if found is None:
+        raise KvfoldError("this graph refers to a pool or a weight that no longer exists, or to another process's")
+    return found
 
 
 def _detached(value: Any) -> Any:
