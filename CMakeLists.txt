@@ -50,6 +50,6 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/python/module.cpp csrc/python/recording.cpp csrc/python/tensors.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP csrc/python/module.cpp csrc/python/recording.cpp csrc/python/tensors.cpp)
 target_link_libraries(_native PRIVATE kvfold_core)
 install(TARGETS _native LIBRARY DESTINATION kvfold)

@@ -64,7 +64,7 @@ class BlockRunner {
     const auto take = [&](int64_t count) { return used_ += count, memory ? memory + used_ - count : nullptr; };
     queries_ = take(most * key_dim_);
     scores_ = take(most * kPage);
-    operands_ = reinterpret_cast<uint8_t*>(take(most * deepest_));
+    operands_ = reinterpret_cast<uint8_t*>(take(round_up(most, 4) * deepest_));
     scales_ = take(2 * deepest_);
     running = {take(Partials::floats(most, value_dim_)), value_dim_};
     merged = {take(Partials::floats(most, value_dim_)), value_dim_};
@@ -80,6 +80,7 @@ class BlockRunner {
     block_ = block;
     for (int r = 0; r < block.rows; ++r) {
       const QueryRow& row = rows_[r] = locate(op_, batch_, block, r);
+      for (int c = 0; c < batch_.value_dim; c += 16) __builtin_prefetch(op_.out.at(row.row, row.head) + c, 1);
       copy_query(op_.queries, row, queries_ + r * key_dim_, key_dim_);
       if (batch_.latent) copy_query(op_.latent_queries, row, latent_queries_ + r * value_dim_, value_dim_);
     }
@@ -88,7 +89,7 @@ class BlockRunner {
   // The block's partial results over one split, into `running`.
   void run_split(int64_t split) {
     running.clear(block_.rows);
-    for (int r = 0; r < block_.rows; ++r) totals_[r] = constants_[r] = F{};
+    for (int r = 0; r < round_up(block_.rows, 4); ++r) totals_[r] = constants_[r] = F{};
     const int64_t end = block_.first_page + block_.page_count;
     for (int64_t index = std::max(split * kSplitPages, block_.first_page); index < std::min((split + 1) * kSplitPages, end); ++index) {
       const Page page = find(index), next = index + 1 < end ? find(index + 1) : page;
@@ -154,35 +155,36 @@ class BlockRunner {
     }
   }
 
-  // Folds [row][depth] floats with the scales in scales_, and calls use(row, constant) for each.
-  template <Element E, bool kPositive, class Use>
-  KVFOLD_INLINE Product fold_rows(const float* x, int depth, const Use& use) {
+  // Folds [row][depth] floats with the scales in scales_. The rows' constants are added to constants_ if `kDefer`,
+  // and are otherwise summed into starts_.
+  template <Element E, bool kPositive, bool kDefer>
+  KVFOLD_INLINE Product fold_rows(const float* x, int depth) {
     Product p{.depth = depth, .ahead = ahead_, .operands = operands_, .steps = steps_};
     p.operand_stride = depth * (is_integer(E) ? 1 : sizeof(float));
     if constexpr (!is_scaled(E)) p.operands = reinterpret_cast<const uint8_t*>(x);
-    const auto fold_all = [&](auto fixed_depth) __attribute__((always_inline)) {
-      const float* scales = scales_;
-      uint8_t* operands = operands_;
-      for (int r = 0, rows = block_.rows; r < rows; ++r) {
-        Folded folded{F{}, 1};
-        if constexpr (is_scaled(E)) {
-          folded = fold<E, kPositive>(x + r * fixed_depth, scales, scales + fixed_depth, fixed_depth, operands + r * p.operand_stride);
-        }
-        steps_[r] = folded.step;
-        use(r, folded.constant);
+    for (int r = 0, last = block_.rows - 1; r <= last; r += 4) {
+      F constants[4] = {}, steps = splat(1);
+      const float* rows[4];
+      KVFOLD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        rows[i] = x + std::min(r + i, last) * depth;
+        if constexpr (kDefer) constants[i] = constants_[r + i];
       }
-    };
-    // With the depth known, a row stays in registers between the two passes of `fold`.
-    if (depth == 64) fold_all(std::integral_constant<int, 64>{});
-    else if (depth == 128) fold_all(std::integral_constant<int, 128>{});
-    else fold_all(depth);
+      if constexpr (is_scaled(E)) steps = fold<E, kPositive>(rows, scales_, depth, operands_ + r * p.operand_stride, constants);
+      store_four(steps_ + r, steps);
+      if constexpr (!kDefer) store_four(starts_ + r, sum_four(constants));
+      KVFOLD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kDefer) constants_[r + i] = constants[i];
+      }
+    }
     return p;
   }
 
   template <Element E>
   void score(const Part& part, const uint8_t* page, const float* queries, bool add) {
     if constexpr (is_scaled(E)) load_scales(part, page);
-    Product p = fold_rows<E, false>(queries, part.depth, [&](int r, F constant) { starts_[r] = sum_lanes(constant); });
+    Product p = fold_rows<E, false, false>(queries, part.depth);
     p.codes = page + part.codes_start(), p.lanes = kPage;
     p.constants = add ? nullptr : starts_, p.out = scores_, p.out_stride = kPage;
     multiply<E, false>(p, block_.rows);
@@ -223,22 +225,29 @@ class BlockRunner {
     }
   }
 
+  KVFOLD_INLINE void raise_top(int r, float top) {
+    if (running.top(r) != kNoScore) {
+      const F shrink = exp2(splat(running.top(r) - top));
+      float* sums = running.sums(r);
+      for (int c = 0; c < value_dim_; c += kWidth) store(sums + c, load(sums + c) * shrink);
+      totals_[r] *= shrink, constants_[r] *= shrink;
+    }
+    running.top(r) = top;
+  }
+
   // Scores -> weights, in place. A row's top score is raised only when a new one is far above it, so that most pages
   // need neither a maximum across lanes nor a rescaling of the sums.
   template <int kDegree>
-  void exponentiate() {
+  __attribute__((noinline)) void exponentiate() {
     constexpr float kHeadroom = 8;
     const Partials state = running;
     float* scores = scores_;
+    for (int r = 0, rows = block_.rows; r < rows; ++r) {
+      F peak = load(scores + r * kPage);
+      for (int t = kWidth; t < kPage; t += kWidth) peak = max(peak, load(scores + r * kPage + t));
+      if (any_greater(peak, splat(state.top(r) + kHeadroom))) [[unlikely]] raise_top(r, max_lanes(peak));
+    }
     for (int r = 0, rows = block_.rows; r < rows; ++r, scores += kPage) {
-      F peak = load(scores);
-      for (int t = kWidth; t < kPage; t += kWidth) peak = max(peak, load(scores + t));
-      if (any_greater(peak, splat(state.top(r) + kHeadroom))) [[unlikely]] {
-        const float top = max_lanes(peak);
-        const F shrink = exp2(splat(state.top(r) - top));
-        for (int c = 0; c < state.dim; c += kWidth) store(state.sums(r) + c, load(state.sums(r) + c) * shrink);
-        totals_[r] *= shrink, constants_[r] *= shrink, state.top(r) = top;
-      }
       const float top = state.top(r);
       F total = totals_[r];
       KVFOLD_UNROLL
@@ -252,9 +261,9 @@ class BlockRunner {
   }
 
   template <Element E>
-  void weigh_values(const Part& part, const uint8_t* page, int tokens) {
+  __attribute__((noinline)) void weigh_values(const Part& part, const uint8_t* page, int tokens) {
     if constexpr (is_scaled(E)) load_scales(part, page);
-    Product p = fold_rows<E, true>(scores_, kPage, [&](int r, F constant) { constants_[r] += constant; });
+    Product p = fold_rows<E, true, true>(scores_, kPage);
     p.codes = page + part.codes_start(), p.depth = tokens, p.lanes = value_dim_;
     p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
     multiply<E, true>(p, block_.rows);
@@ -268,7 +277,7 @@ class BlockRunner {
     else transpose_floats<E>(page + part.codes_start(), value_dim_, tokens, turned_);
     std::fill_n(scales_, kPage, 1.0f);
     std::fill_n(scales_ + kPage, kPage, 0.0f);
-    Product p = fold_rows<kTurned, true>(scores_, kPage, [&](int r, F constant) { starts_[r] = sum_lanes(constant); });
+    Product p = fold_rows<kTurned, true, false>(scores_, kPage);
     p.codes = turned_, p.depth = tokens, p.lanes = value_dim_, p.ahead = 0;
     if constexpr (is_scaled(E)) p.constants = starts_, p.out = page_values_, p.out_stride = value_dim_;
     else p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);

@@ -10,19 +10,19 @@ KVFOLD_INLINE float inverse_rms(const float* x, int64_t count, float eps) {
 }
 
 KVFOLD_INLINE void quantize_activations(const F (&x)[kGroup / kWidth], ActivationGroup& group) {
-  F peak = abs(x[0]), poison = x[0] * 0;
-  for (int v = 1; v < kGroup / kWidth; ++v) peak = max(peak, abs(x[v])), poison = fma(x[v], F{}, poison);
+  F peak = abs(x[0]);
+  for (int v = 1; v < kGroup / kWidth; ++v) peak = max(peak, abs(x[v]));
   const float top = std::max(max_lanes(peak), 1e-30f), inverse = 127 / top;
-  I total{};
+  F total{};
   for (int v = 0; v < kGroup / kWidth; ++v) {
-    const I codes = round_to_int(x[v] * inverse);
-    store_u8(group.codes + v * kWidth, codes);
-    total = (I)((U)total + (U)codes);
+    const F levels = x[v] * inverse + 0x1.8p23f;  // rounded, with the code in the low byte
+    store_u8(group.codes + v * kWidth, (I)levels);
+    total += levels - 0x1.8p23f;
   }
   // A NaN or an infinity has no code, so it reaches the outputs through the scale.
-  const float sum = sum_lanes(to_float(total) + poison);
-  const int32_t whole = sum == sum ? static_cast<int32_t>(sum) : 0;
-  group.scale = sum == sum ? top * (1.0f / 127) : sum;
+  const float sum = sum_lanes(total);
+  const int32_t whole = static_cast<int16_t>(round_to_int(splat(sum))[0]);
+  group.scale = top * (1.0f / 127) + sum * 0;
   group.int4_start = -8 * whole;
   group.int8_start = (kByteBias - 128) * whole;
 }
@@ -52,27 +52,32 @@ class LinearJob {
   }
 
   void prepare(int64_t tile) const {
-    const int64_t begin = tile * kLinearTokens, tokens = tile_tokens(begin), columns = op_.x.dim;
+    const int64_t begin = tile * kLinearTokens, tokens = tile_tokens(begin), columns = op_.x.dim, groups = groups_;
+    const float *gain = op_.norm_gain, *scale = op_.input_scale;
     for (int64_t t = 0; t < tokens; ++t) {
       const float* row = op_.x.at(first_ + begin + t);
-      const float norm = op_.norm_gain ? inverse_rms(row, columns, op_.norm_eps) : 1;
-      for (int64_t group = 0; group < groups_; ++group) {
+      const float norm = gain ? inverse_rms(row, columns, op_.norm_eps) : 1;
+      ActivationGroup* codes = integers_ ? codes_ + begin * groups + t : nullptr;
+      float* numbers = floats_ ? numbers_ + (begin * groups + t) * kGroup : nullptr;
+      const auto one_group = [&](int64_t group, int64_t count) __attribute__((always_inline)) {
         F x[kGroup / kWidth];
+        KVFOLD_UNROLL
         for (int v = 0; v < kGroup / kWidth; ++v) {
-          const int64_t at = std::min(group * kGroup + v * kWidth, columns);
-          x[v] = load_some(row + at, columns - at);
-          if (op_.norm_gain) x[v] = x[v] * norm * load_some(op_.norm_gain + at, columns - at);
-          if (op_.input_scale) x[v] *= load_some(op_.input_scale + at, columns - at);
+          const int64_t at = group * kGroup + std::min<int64_t>(v * kWidth, count), left = count - v * kWidth;
+          x[v] = load_some(row + at, left);
+          if (gain) x[v] = x[v] * norm * load_some(gain + at, left);
+          if (scale) x[v] *= load_some(scale + at, left);
+          if (numbers) store(numbers + group * tokens * kGroup + v * kWidth, x[v]);
         }
-        const int64_t place = begin * groups_ + group * tokens + t;
-        if (integers_) quantize_activations(x, codes_[place]);
-        if (floats_) std::memcpy(numbers_ + place * kGroup, x, sizeof x);
-      }
+        if (codes) quantize_activations(x, codes[group * tokens]);
+      };
+      for (int64_t group = 0; group < columns / kGroup; ++group) one_group(group, kGroup);
+      if (columns % kGroup) one_group(groups - 1, columns % kGroup);
     }
   }
 
   // A task is two neighbouring panels of one weight or, when gated, the same panel of gate and up.
-  void multiply(int64_t task) const {
+  void multiply(int64_t task, int64_t first_tile, int64_t end_tile) const {
     const Weight* weight = op_.weights;
     int64_t base = 0;  // the weight's first column in the output
     for (; !gated() && task >= ceil_div(weight->panels(), 2); base += weight->rows, ++weight) {
@@ -85,7 +90,10 @@ class LinearJob {
 
     with_weight_element(weight->element, [&](auto element) {
       constexpr Element E = element.value;
-      for (int64_t begin = 0; begin < count_; begin += kLinearTokens) {
+      for (int64_t begin = first_tile * kLinearTokens; begin < end_tile * kLinearTokens; begin += kLinearTokens) {
+        for (int64_t t = 0; t < tile_tokens(begin); ++t) {
+          for (int64_t i = 0; i < width; i += kPanel) __builtin_prefetch(op_.out.at(first_ + begin + t) + column + i, 1);
+        }
         alignas(kLine) TileSums sums;
         with_constant<kLinearTokens>(tile_tokens(begin), [&](auto tokens) {
           for (int first = 0; first < kTileColumns; first += kLinearVectors * kWidth) {
@@ -103,20 +111,21 @@ class LinearJob {
   int64_t tile_tokens(int64_t begin) const { return std::min<int64_t>(kLinearTokens, count_ - begin); }
 
   void finish(const TileSums& sums, int64_t begin, int64_t column, int64_t width) const {
-    for (int64_t t = 0, tokens = tile_tokens(begin); t < tokens; ++t) {
-      float* out = op_.out.at(first_ + begin + t) + column;
-      for (int64_t i = 0; i < width; i += kWidth) {
-        F y = load(&sums[t][i]);
-        if (op_.bias) y += load_some(op_.bias + column + i, width - i);
-        if (gated()) {
-          F up = load(&sums[t][kPanel + i]);
-          if (op_.bias) up += load_some(op_.bias + op_.out.dim + column + i, width - i);
-          y = y * sigmoid(y) * up;
-        } else if (op_.mode == Linear::Mode::Add) {
-          y += load_some(out + i, width - i);
+    const Linear::Mode mode = op_.mode;
+    const int64_t tokens = tile_tokens(begin), stride = op_.out.row_stride;
+    for (int64_t i = 0; i < width; i += kWidth) {
+      const auto one_vector = [&](int64_t count) __attribute__((always_inline)) {
+        const F bias = op_.bias ? load_some(op_.bias + column + i, count) : F{};
+        const F up_bias = op_.bias && gated() ? load_some(op_.bias + op_.out.dim + column + i, count) : F{};
+        float* out = op_.out.at(first_ + begin) + column + i;
+        for (int64_t t = 0; t < tokens; ++t) {
+          F y = load(&sums[t][i]) + bias;
+          if (mode == Linear::Mode::Gated) y = y * sigmoid(y) * (load(&sums[t][kPanel + i]) + up_bias);
+          if (mode == Linear::Mode::Add) y += load_some(out + t * stride, count);
+          store_some(out + t * stride, y, count);
         }
-        store_some(out + i, y, width - i);
-      }
+      };
+      width - i >= kWidth ? one_vector(kWidth) : one_vector(width - i);
     }
   }
 
@@ -131,13 +140,19 @@ class LinearJob {
 void linear(Context& context, const Linear& op, int64_t rows) {
   if (rows == 0) return;
   LinearJob job(op);
-  const int64_t block = round_up(ceil_div(rows, ceil_div(rows, job.block_tokens())), kLinearTokens);
+  // A long run of tokens is cut into lots. A thread then works on its own tokens, which stay in its cache from one
+  // stage to the next. A short run is one lot, so that the weights are read once.
+  const int64_t lots = std::clamp<int64_t>(rows / (8 * kLinearTokens), 1, context.pool.size());
+  const int64_t block = round_up(ceil_div(rows, ceil_div(rows, lots * job.block_tokens())), kLinearTokens);
   uint8_t* scratch = context.shared.get<uint8_t>(block * job.bytes_per_token());
   for (int64_t first = 0; first < rows; first += block) {
     if (first > 0) context.checkpoint();
     job.start_block(first, std::min(block, rows - first), scratch);
     context.pool.run(job.tiles(), [&](int64_t tile, int) { job.prepare(tile); });
-    context.pool.run(job.tasks(), [&](int64_t task, int) { job.multiply(task); });
+    context.pool.run(lots * job.tasks(), [&](int64_t task, int) {
+      const int64_t lot = task / job.tasks();
+      job.multiply(task % job.tasks(), ceil_div(job.tiles() * lot, lots), ceil_div(job.tiles() * (lot + 1), lots));
+    });
   }
 }
 
@@ -155,7 +170,7 @@ void head_linear(Context& context, const HeadLinear& op, int64_t rows) {
     for (int64_t first = 0; first < rows; first += block) {
       job.start_block(first, std::min(block, rows - first), scratch.at(thread));
       for (int64_t tile = 0; tile < job.tiles(); ++tile) job.prepare(tile);
-      for (int64_t task = 0; task < job.tasks(); ++task) job.multiply(task);
+      for (int64_t task = 0; task < job.tasks(); ++task) job.multiply(task, 0, job.tiles());
     }
   });
 }

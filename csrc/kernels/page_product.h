@@ -8,36 +8,44 @@
 // The scales are folded into the row, which is then rounded to 8 bits if the levels are integers, and the offsets give
 // one number for all lanes. The codes go from memory to the multiplier as they are, each read once for a tile of rows.
 
-// One row, ready to multiply a part.
-struct Folded {
-  F constant;  // sums, across its lanes, to what every lane of the product gains
-  float step;  // what one unit of the product is worth
-};
-
+// Folds four rows, whose chains of dependent operations then overlap, and returns in lane i what one unit of row i's
+// product is worth. Each of `constants` sums, across its lanes, to what every lane of that row's product gains.
 // kPositive rows (softmax weights) take the unsigned side of the multiply, which gives them one more bit.
 template <Element E, bool kPositive>
-KVFOLD_INLINE Folded fold(const float* x, const float* scales, const float* offsets, int depth, uint8_t* operand) {
-  F constant{}, peak{};
+KVFOLD_INLINE F fold(const float* const (&x)[4], const float* scales, int depth, uint8_t* operands, F (&constants)[4]) {
+  const float* offsets = scales + depth;
+  F peaks[4] = {};
   for (int d = 0; d < depth; d += kWidth) {
-    const F value = load(x + d), scaled = value * load(scales + d);
-    constant = fma(value, load(offsets + d), constant);
-    if constexpr (is_integer(E)) peak = max(peak, kPositive ? scaled : abs(scaled));
-    else store(operand + d * sizeof(float), scaled);
+    const F scale = load(scales + d), offset = load(offsets + d);
+    KVFOLD_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const F value = load(x[r] + d), scaled = value * scale;
+      constants[r] = fma(value, offset, constants[r]);
+      if constexpr (is_integer(E)) peaks[r] = max(peaks[r], kPositive ? scaled : abs(scaled));
+      else store(operands + (r * depth + d) * sizeof(float), scaled);
+    }
   }
-  if constexpr (!is_integer(E)) return {constant, load_gain(E)};
+  if constexpr (!is_integer(E)) return splat(load_gain(E));
 
   constexpr float kTop = !kPositive ? 127 : E == Element::Int4 && kNarrowSums ? 255 : kUnsignedTop;
-  const float top = std::max(max_lanes(peak), 1e-30f), inverse = kTop / top, step = top * (1 / kTop);
-  U total{};
+  const F tops = max(max_four(peaks), splat(1e-30f)), inverses = kTop / tops, steps = tops * (1 / kTop);
+  U totals[4] = {};
   for (int d = 0; d < depth; d += kWidth) {
-    const I codes = round_to_int(load(x + d) * load(scales + d) * inverse);
-    store_u8(operand + d, codes);
-    total += (U)codes;
+    const F scale = load(scales + d);
+    KVFOLD_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const I codes = round_to_int(load(x[r] + d) * scale * inverses[r]);
+      store_u8(operands + r * depth + d, codes);
+      totals[r] += (U)codes;
+    }
   }
   // The multiply sees code - bias where the level is code - top_level. Making that up from the rounded row, not the
   // float one, is what centres the codes: rounding errors then meet levels that are small and of either sign.
   constexpr float kBias = E == Element::Int4 ? 0 : kPositive ? 128 : kByteBias;
-  return {fma(to_float((I)total), splat(step * (kBias - top_level(E))), constant), step};
+  const F missing = steps * (kBias - top_level(E));
+  KVFOLD_UNROLL
+  for (int r = 0; r < 4; ++r) constants[r] = fma(to_float((I)totals[r]), splat(missing[r]), constants[r]);
+  return steps;
 }
 
 struct Product {

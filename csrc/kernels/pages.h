@@ -14,7 +14,7 @@ KVFOLD_INLINE F butterflies(F x, std::integer_sequence<int, kLanes...> lanes) {
 // Rotates each block, of 16 channels or more, by an orthonormal Hadamard matrix. It is its own inverse.
 void hadamard(float* x, int count, int block) {
   if (block == 1) return;
-  for (int i = 0; i < count; i += kWidth) store(x + i, butterflies<1>(load(x + i), std::make_integer_sequence<int, kWidth>{}));
+  for (int i = 0; i < count; i += kWidth) store(x + i, butterflies<1>(load(x + i), kEveryLane));
   for (int span = kWidth; span < block; span *= 2) {
     for (int i = 0; i < count; i += kWidth) {
       if (i & span) continue;

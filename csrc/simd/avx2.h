@@ -45,7 +45,7 @@ KVFOLD_INLINE void store_f16(void* p, F x) {
 
 // Stops the compiler from regrouping a chain of integer sums into a tree, which needs more registers than there are.
 KVFOLD_INLINE I pinned(I sum) {
-  asm("" : "+x"(sum));
+  asm volatile("" : "+x"(sum));
   return sum;
 }
 

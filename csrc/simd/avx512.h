@@ -38,7 +38,8 @@ KVFOLD_INLINE void store_f16(void* p, F x) {
 constexpr int kUnsignedTop = 255;
 KVFOLD_INLINE I dot(I sum, I unsigned_bytes, I signed_bytes) {
   // With the intrinsic, GCC copies every accumulator to another register and back on each pass of a loop.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  // `volatile` keeps the source's order, in which neighbouring products are independent.
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
   return sum;
 }
 

@@ -46,6 +46,27 @@ KVFOLD_INLINE I lane_indices() {
   return load<I>(kIndices);
 }
 
+// Reduces four vectors at once, in a third of the operations. Lane i of the result is for x[i % 4].
+template <class Combine, int... kLanes>
+KVFOLD_INLINE F reduce_four(const F (&x)[4], const Combine& combine, std::integer_sequence<int, kLanes...>) {
+  const auto interleave = [&](F a, F b) __attribute__((always_inline)) {
+    return combine(__builtin_shufflevector(a, b, (kLanes / 4 * 4 + kLanes % 4 / 2 + kLanes % 2 * kWidth)...),
+                   __builtin_shufflevector(a, b, (kLanes / 4 * 4 + kLanes % 4 / 2 + kLanes % 2 * kWidth + 2)...));
+  };
+  const F ab = interleave(x[0], x[1]), cd = interleave(x[2], x[3]);
+  F all = combine(__builtin_shufflevector(ab, cd, (kLanes / 4 * 4 + kLanes % 2 + kLanes % 4 / 2 * kWidth)...),
+                  __builtin_shufflevector(ab, cd, (kLanes / 4 * 4 + kLanes % 2 + kLanes % 4 / 2 * kWidth + 2)...));
+  if constexpr (kWidth > 4) all = combine(all, __builtin_shufflevector(all, all, (kLanes ^ 4) % kWidth...));
+  if constexpr (kWidth > 8) all = combine(all, __builtin_shufflevector(all, all, (kLanes ^ 8) % kWidth...));
+  return all;
+}
+
+constexpr std::make_integer_sequence<int, kWidth> kEveryLane;
+
+KVFOLD_INLINE F sum_four(const F (&x)[4]) { return reduce_four(x, [](F a, F b) { return a + b; }, kEveryLane); }
+KVFOLD_INLINE F max_four(const F (&x)[4]) { return reduce_four(x, [](F a, F b) { return max(a, b); }, kEveryLane); }
+KVFOLD_INLINE void store_four(float* p, F x) { std::memcpy(p, &x, 4 * sizeof(float)); }
+
 // 2^x for x below 127, by a Taylor series about the nearest integer: within 2e-7 at degree 6, and 6e-5 at degree 4.
 // It is exactly 1 at 0. Below -80 it is exactly 0, which keeps slow subnormal numbers out of the sums that follow.
 template <int kDegree = 6>

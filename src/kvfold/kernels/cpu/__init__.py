@@ -50,6 +50,8 @@ class CpuBackend(Backend):
 
     def write_rows(self, weight: Weight, block: Tensor | Quantized, start: int = 0, index: int = 0) -> None:
         if isinstance(block, Quantized):
+            if block.columns != weight.columns:
+                raise KvfoldError(f"the rows have {block.columns} columns, but the weight has {weight.columns}")
             element, codes, scales = block.element, block.codes, block.scales
         else:
             codes, scales = block.detach() if block.dtype in _FLOAT_ELEMENTS else block.detach().float(), None
