@@ -149,14 +149,14 @@ def _append_kernel(
             numbers = tl.load(
                 keys.data + token * keys.row + head * keys.head + channel, kept & (channel < KEYS.dim), 0.0
             )
-            _write(page, offset, channel, numbers, kept & (channel < KEYS.depth), KEYS)
+            _write(page, offset, channel, numbers, kept & (channel < KEYS.padded_dim), KEYS)
         else:
             inside = kept & (tl.arange(0, TILE_PAIRS)[None, :] < PAIRS)
             _write(page, offset, first, a, inside, KEYS)
             _write(page, offset, second, b, inside, KEYS)
-            if KEYS.dim < KEYS.depth:
+            if KEYS.dim < KEYS.padded_dim:
                 zeros = tl.full([ROWS, KEYS.channels], 0.0, tl.float32)
-                _write(page, offset, channel, zeros, kept & (channel >= KEYS.dim) & (channel < KEYS.depth), KEYS)
+                _write(page, offset, channel, zeros, kept & (channel >= KEYS.dim) & (channel < KEYS.padded_dim), KEYS)
         channel = tl.arange(0, VALUES.channels)[None, :]
         source = values.data + token * values.row + head * values.head + channel
         numbers = hadamard(saturate(tl.load(source, kept & (channel < VALUES.dim), 0.0)), HADAMARD)
@@ -165,6 +165,6 @@ def _append_kernel(
             offset,
             channel,
             numbers,
-            kept & (channel < (VALUES.depth if VALUES.per_channel else VALUES.lanes)),
+            kept & (channel < VALUES.padded_dim),
             VALUES,
         )

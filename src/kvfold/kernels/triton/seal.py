@@ -8,7 +8,7 @@ import triton.language as tl
 from kvfold.formats.pages import TOP_LEVEL
 from kvfold.kernels.instructions import Seal
 from kvfold.kernels.triton.codes import INT4, INT8, to_fp8
-from kvfold.kernels.triton.launch import Launch, View, blocks
+from kvfold.kernels.triton.launch import Launch, View, blocks, power_of_two
 from kvfold.kernels.triton.parts import layer_view, tile
 from kvfold.kernels.triton.staging import StagedBatch
 
@@ -19,7 +19,8 @@ def seal(op: Seal, batch: StagedBatch) -> Iterator[Launch]:
     layout = batch.pages.layout
     for source, target in zip(layout.open_parts, layout.packed_parts, strict=True):
         part = tile(target)
-        depth = min(part.tile_depth, max(8, 4096 // part.tile_lanes))
+        lanes = power_of_two(part.lanes)
+        depth = min(power_of_two(part.depth), max(8, 4096 // lanes))
         yield Launch(
             _seal_kernel,
             (len(batch.seals), batch.pages.open.shape[2], blocks(part.depth, depth)),
@@ -29,12 +30,19 @@ def seal(op: Seal, batch: StagedBatch) -> Iterator[Launch]:
             PART=part,
             TOP=TOP_LEVEL[target.element],
             DEPTH=depth,
+            LANES=lanes,
         )
 
 
 @triton.jit
 def _seal_kernel(
-    seals: tl.tensor, open_pages: View, packed_pages: View, PART: tl.constexpr, TOP: tl.constexpr, DEPTH: tl.constexpr
+    seals: tl.tensor,
+    open_pages: View,
+    packed_pages: View,
+    PART: tl.constexpr,
+    TOP: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
     """Pack DEPTH depths of one part of one head's page. Each has its own scale and offset."""
     seal, head, first = seals + 2 * tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2) * DEPTH
@@ -43,7 +51,7 @@ def _seal_kernel(
         return
     source = (open_pages.data + slot * open_pages.row + head * open_pages.head).to(tl.pointer_type(tl.float16))
     page = packed_pages.data + tl.load(seal + 1).to(tl.int64) * packed_pages.row + head * packed_pages.head
-    depth, lane = first + tl.arange(0, DEPTH)[:, None], tl.arange(0, PART.tile_lanes)[None, :]
+    depth, lane = first + tl.arange(0, DEPTH)[:, None], tl.arange(0, LANES)[None, :]
     inside = (depth < PART.depth) & (lane < PART.lanes)
     matrix = tl.load(source + depth * PART.lanes + lane, inside, 0.0).to(tl.float32)
     low = tl.min(tl.where(lane < PART.lanes, matrix, float("inf")), 1)[:, None]
@@ -69,7 +77,7 @@ def _seal_kernel(
         PER_WORD: tl.constexpr = 4 if PART.element == INT8 else 8
         codes = (levels + TOP + 2.0**23).to(tl.int32, bitcast=True) & 255  # the adder rounds to nearest even
         codes <<= depth % 4 * 8 + depth % PER_WORD // 4 * 4
-        words = tl.sum(codes.reshape(DEPTH // PER_WORD, PER_WORD, PART.tile_lanes), 1)
+        words = tl.sum(codes.reshape(DEPTH // PER_WORD, PER_WORD, LANES), 1)
         word = first // PER_WORD + tl.arange(0, DEPTH // PER_WORD)[:, None]
         target = (page + PART.codes_start).to(tl.pointer_type(tl.int32)) + word * PART.lanes + lane
         tl.store(target, words, (word < PART.depth // PER_WORD) & (lane < PART.lanes))

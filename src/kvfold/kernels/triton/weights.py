@@ -48,7 +48,7 @@ def load_tile(
         words = tl.load(codes + row[:, None] * (W.width // PER_WORD) + word, word < W.width // PER_WORD, 0)
         if W.element == INT8:
             words ^= 0x80808080  # two's complement -> code + 128
-        if DTYPE == tl.float16:
+        if tl.float16 == DTYPE:
             levels = half_levels(words, W.element, 2 ** (W.bits - 1))
         elif W.element == INT8 or W.element == INT4:
             levels = float_levels(words, W.bits)

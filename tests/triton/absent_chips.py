@@ -1,0 +1,154 @@
+"""Compiles the launches of real models' shapes for GPUs that aren't there. Tensors are on the meta device."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvfold.formats.catalog import KV_FORMATS, PAGE, WEIGHT_FORMATS
+from kvfold.formats.layout import PageLayout
+from kvfold.kernels import instructions as ins
+from kvfold.kernels.batch import Batch, Pages
+from kvfold.kernels.reference import ReferenceBackend
+from kvfold.kernels.triton.buffers import capacity
+from kvfold.kernels.triton.launch import Chip
+from kvfold.kernels.triton.lowering import fuse, launches
+from kvfold.kernels.triton.staging import Staging
+
+CHIPS = {80: Chip(108, 163 * 1024), 90: Chip(132, 227 * 1024)}  # A100 and H100, by compute capability
+META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Work:
+    instructions: list
+    rows: int
+    batches: tuple = ()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    shared_memory: int
+    registers: int
+    stack: int  # bytes a thread, which is where registers spill to
+    ptx: str
+
+
+@dataclass(frozen=True)
+class _Driver:
+    """All that Triton asks of a driver before it launches."""
+
+    capability: int
+
+    def get_current_device(self):
+        return f"sm_{self.capability}"
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def plan(work, chip):
+    assert capacity(work.instructions, META) >= work.rows
+    staging = Staging(work.rows, work.batches)
+    return launches(fuse(work.instructions), staging.step(empty(staging.size, dtype=torch.int32)), chip)
+
+
+def compile_for(capability, work):
+    """Through the JIT's own path, so each kernel is specialized as a real launch would have it."""
+    with mock.patch.object(triton.runtime.driver, "_active", _Driver(capability)):
+        kernels = [each.kernel.warmup(grid=each.grid, **each.arguments) for each in plan(work, CHIPS[capability])]
+    return [Compiled(each.name, each.metadata.shared, *_usage(each.asm["cubin"]), each.asm["ptx"]) for each in kernels]
+
+
+def _usage(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def weight(name, rows, columns, stack=1):
+    return ReferenceBackend(META).new_weight(WEIGHT_FORMATS[name], rows, columns, stack)
+
+
+def _batch(layout, kv_heads, sequences, count):
+    """`sequences` at depth 32,768, each with `count` new tokens."""
+    forms = (empty(4, 2, kv_heads, size, dtype=torch.uint8) for size in (layout.open_bytes, layout.packed_bytes))
+    table, starts = np.zeros((sequences, 512), np.int32), np.arange(sequences + 1, dtype=np.int32) * count
+    lengths, slots = np.full(sequences, 512 * PAGE, np.int32), np.zeros(sequences * count, np.int32)
+    return Batch(Pages(layout, *forms), starts, lengths, table, table, slots, table[: int(layout.format.packs), :2])
+
+
+def attention(kv, count, heads=28, kv_heads=4, key_dim=128, value_dim=128, *, latent=False, every_option=False):
+    """The defaults are Qwen2.5-7B's."""
+    sequences = 16 if count < PAGE else 1
+    rows, layout = sequences * count, PageLayout(KV_FORMATS[kv], key_dim, value_dim, latent)
+    options = {"latent_queries": empty(rows, heads, value_dim)} if latent else {}
+    if every_option:
+        options |= {"window": 4096, "softcap": 50.0, "slopes": empty(heads), "sinks": empty(heads)}
+        options |= {"mask": empty(rows, heads, 512 * PAGE, dtype=torch.bool), "lse": empty(rows, heads)}
+    op = ins.Attend(queries=empty(rows, heads, key_dim), out=empty(rows, heads, value_dim), scale=0.1, **options)
+    return Work([op], rows, (_batch(layout, kv_heads, sequences, count),))
+
+
+def cache_write(kv, key_dim=128, value_dim=128, *, latent=False, rope=True):
+    layout, kv_heads = PageLayout(KV_FORMATS[kv], key_dim, value_dim, latent), 1 if latent else 4
+    x, values = empty(16, 2 * 8 * max(key_dim, value_dim)).tensor_split([8 * key_dim], dim=1)
+    x, values = x.unflatten(1, (8, -1)), values[:, : kv_heads * value_dim].unflatten(1, (kv_heads, -1))
+    angles = empty(16, key_dim // 2)
+    ops = [ins.Rope(x=x, cos=angles, sin=angles, interleaved=latent)] if rope else []
+    ops += [ins.Append(keys=x[:, -kv_heads:], values=values), ins.Seal()]
+    return Work(ops, 16, (_batch(layout, kv_heads, 16, 1),))
+
+
+def linear(weights, rows, mode, heights=(3584,), columns=3584):
+    heights = heights * 2 if mode == "gated" else heights
+    vectors = {"norm_gain": empty(columns), "input_scale": empty(columns), "bias": empty(sum(heights))}
+    op = ins.Linear(
+        x=empty(rows, columns),
+        weights=tuple(weight(weights, height, columns) for height in heights),
+        out=empty(rows, heights[0] if mode == "gated" else sum(heights)),
+        mode=mode,
+        **({} if mode == "add" else vectors),
+    )
+    return Work([op], rows)
+
+
+def head_linear(weights, rows):
+    op = ins.HeadLinear(x=empty(rows, 16, 128), weight=weight(weights, 512, 128, 16), out=empty(rows, 16, 512))
+    return Work([op], rows)
+
+
+def experts(weights, rows):
+    """DeepSeek V3's routing, over narrower experts."""
+    choice = {"chosen": empty(rows, 8, dtype=torch.int32), "shares": empty(rows, 8)}
+    groups = {"groups": 8, "top_groups": 4, "group_experts": 2}
+    route = ins.Route(logits=empty(rows, 256), scoring="sigmoid", bias=empty(256), normalize=True, **groups, **choice)
+    gate, down, x = weight(weights, 1408, 2048, 256), weight(weights, 2048, 1408, 256), empty(rows, 2048)
+    return Work([route, ins.Experts(x=x, gate=gate, up=gate, down=down, out=empty(rows, 2048), **choice)], rows)
+
+
+def rowwise(weights):
+    ids, x, angles = empty(4, dtype=torch.int32), empty(4, 3584), empty(4, 64)
+    ops = [
+        ins.Embed(table=weight(weights, 152064, 3584), ids=ids, out=x),
+        ins.Norm(x=x[:, None], gain=empty(3584), eps=1e-6, out=x[:, None]),
+        ins.Angles(positions=ids, frequencies=empty(64), gain=1.0, cos=angles, sin=angles),
+        ins.Rope(x=x.view(4, 28, 128), cos=angles, sin=angles),
+    ]
+    return Work(ops, 4)

@@ -1,0 +1,55 @@
+"""The interpreter accepts code that the compiler rejects, so every kernel is also compiled for real chips."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+import kvfold.kernels.triton
+from tests.triton import absent_chips as absent
+
+# Between them these take every branch that is decided at compile time. benchmarks/gpu_compile.py has a full sweep.
+CASES = {
+    "decode": absent.attention("k8v4", 1, every_option=True),
+    "prefill": absent.attention("fp8_e4m3", 512),
+    "draft": absent.attention("int8", 2),
+    "latent": absent.attention("int4", 1, 16, 1, 64, 256, latent=True),
+    "widest pages": absent.attention("f16", 1, 16, 1, 64, 512, latent=True),
+    "write": absent.cache_write("k8v4"),
+    "write without rope": absent.cache_write("fp8_e4m3", 80, 80, rope=False),
+    "few rows": absent.linear("int8", 1, "store", (3584, 512, 512)),
+    "many rows": absent.linear("int4", 2048, "gated", (18944,)),
+    "many rows, exact": absent.linear("f32", 16, "add"),
+    "per head": absent.head_linear("bf16", 16),
+    "few experts": absent.experts("int4", 1),
+    "many experts": absent.experts("fp8_e5m2", 256),
+    "rowwise": absent.rowwise("fp8_e4m3"),
+}
+every_chip = pytest.mark.parametrize("capability", absent.CHIPS, ids="sm_{}".format)
+
+
+@every_chip
+@pytest.mark.parametrize("case", CASES)
+def test_compiles_and_fits(case, capability):
+    for kernel in absent.compile_for(capability, CASES[case]):
+        assert kernel.shared_memory <= absent.CHIPS[capability].shared_memory, kernel.name
+
+
+def test_the_cases_launch_every_kernel():
+    names = [module.name for module in pkgutil.iter_modules(kvfold.kernels.triton.__path__)]
+    modules = [importlib.import_module(f"kvfold.kernels.triton.{name}") for name in names]
+    kernels = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    assert {each.kernel.__name__ for work in CASES.values() for each in absent.plan(work, absent.CHIPS[90])} == kernels
+
+
+@every_chip
+@pytest.mark.parametrize("case", ["decode", "prefill", "many rows"])
+def test_codes_are_fetched_ahead_in_16_bytes_and_multiplied_on_matrix_units(case, capability):
+    (kernel,) = (k for k in absent.compile_for(capability, CASES[case]) if k.name in ("_attend_kernel", "_many_kernel"))
+    assert "cp.async.cg.shared.global" in kernel.ptx  # .cg exists only for 16 bytes
+    assert "mma.sync" in kernel.ptx or "wgmma.mma_async" in kernel.ptx
+
+
+def test_rope_and_the_cache_write_are_one_launch():
+    names = [each.kernel.__name__ for each in absent.plan(CASES["write"], absent.CHIPS[90])]
+    assert names == ["_append_kernel", "_seal_kernel", "_seal_kernel"]
