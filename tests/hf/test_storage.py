@@ -69,6 +69,21 @@ def test_the_engine_and_the_drop_in_open_each_others_files(family, tied, tmp_pat
     assert loaded.kvfold.path == "fused"
 
 
+def test_calibrated_weights_scale_their_inputs_on_every_path(tmp_path):
+    torch.manual_seed(0)
+    matrices = {name: p for name, p in stock().named_parameters() if name.endswith("_proj.weight")}
+    input_rms = {
+        name: torch.rand(p.shape[1]) + 0.1 for name, p in matrices.items() if "down" in name or "o_proj" in name
+    }
+    source, backend = save_tiny_model(tmp_path / "source"), get_backend()
+    engine = load_model(source, backend=backend, weights="int4", input_rms=input_rms)
+    save_converted(tmp_path / "out", engine.tensors, config=engine.config, weights="int4", backend=backend)
+    model, expected = kvfold.load_low_bit(tmp_path / "out", kv="f16"), logits(engine, IDS[0].tolist())
+    assert model.model.layers[0].mlp.down_proj.weight.matrix.input_scale is not None
+    for options in ({}, {"output_hidden_states": True}):
+        assert_near(model(IDS, **options).logits[0], expected, 0.06)
+
+
 def test_only_low_bit_models_are_saved_and_loaded(tmp_path):
     for model in (stock(), optimized()):
         with pytest.raises(KvfoldError, match="no low-bit weights"):

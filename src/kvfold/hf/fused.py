@@ -1,8 +1,9 @@
 """Running a transformers model's layers on the engine's decoder, for as long as they are what that decoder computes."""
 
 import copy
+import ctypes
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from itertools import chain
 from typing import Any
 
@@ -22,6 +23,10 @@ from kvfold.models.inventory import MatrixEntry, Role, inventory
 
 # transformers leaves these hooks in place once `output_hidden_states` has been used. They do nothing in other calls.
 _RECORDER = "transformers.utils.output_capturing"
+# `generate` copies the logits in parallel, and PyTorch's OpenMP threads then spin for milliseconds on cores that the
+# decoder needs. This call puts the calling thread's team to rest. A PyTorch that lacks it has no such threads.
+_pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", lambda kind: 0)
+_SOFT_PAUSE = 1
 
 
 class Fused:
@@ -56,6 +61,8 @@ class Fused:
         assert self._decoder is not None
         inputs, places = step.gather(embeddings), step.gather(positions).numpy(force=True)
         out = torch.empty_like(inputs)
+        if inputs.is_cpu:
+            _pause_openmp(_SOFT_PAUSE)
         with self._lock, torch.inference_mode():  # in which the buffers can be written, whatever mode made them
             for chunk in step.chunks:
                 self._decoder.forward_embeddings(inputs[chunk.rows], places[chunk.rows], chunk.batches)
@@ -73,8 +80,8 @@ class _Watch:
         )
         hooks = chain(*((m._forward_hooks, m._forward_pre_hooks) for m in watched))
         self._members = [registry for registry in members if registry]
-        self._hooks = [_global_forward_hooks, _global_forward_pre_hooks, *hooks]
-        self._attributes = [vars(module) for module in watched]  # one more if `forward` is overridden
+        # A module has one more attribute once its `forward` is overridden.
+        self._sized: list[Sized] = [_global_forward_hooks, _global_forward_pre_hooks, *hooks, *map(vars, watched)]
         self._held = list(chain.from_iterable(map(dict.values, self._members)))  # so that no id can be reused
         self._floats = [item for item in self._held if isinstance(item, Tensor) and not isinstance(item, PackedTensor)]
         self._counted = [tensor for tensor in self._floats if not tensor.is_inference()]
@@ -86,8 +93,7 @@ class _Watch:
     def _read(self) -> tuple[object, ...]:
         return (
             list(map(id, chain.from_iterable(map(dict.values, self._members)))),
-            list(chain.from_iterable(self._hooks)),
-            sum(map(len, self._attributes)),
+            list(map(len, self._sized)),
             list(map(Tensor.data_ptr, self._floats)),
             [tensor._version for tensor in self._counted],
         )
@@ -100,7 +106,7 @@ def _replaced_modules(body: nn.Module) -> dict[str, nn.Module]:
 
 def _build(body: PreTrainedModel, modules: dict[str, nn.Module], backend: Backend, weights: str) -> Decoder:
     _check_modules(body, modules)
-    # The decoder wants an embedding and a head, which it will never be asked to run, so it gets a token one.
+    # The decoder wants an embedding and a head, which it will never be asked to run, so it gets a tiny stand-in.
     config = body.config.to_dict() | {"vocab_size": ROW_BLOCK, "tie_word_embeddings": True, "norm_head": False}
     spec = parse_spec(config)
     tensors = {f"model.{name}": as_stored(tensor) for name, tensor in body.state_dict(keep_vars=True).items()}

@@ -145,11 +145,8 @@ class Runtime:
         returns_cache = cache is not None or bool(self._option(arguments, "use_cache"))
         cache = self._paged_cache(cache, mask, grid[1])
         with stepping(cache._rows, read_padding(mask, cache._rows, *grid), self.backend.device) as step:
-            output = (
-                self._run_fused(arguments, cache, step)
-                if path == "fused"
-                else self._run_generic(arguments, cache, step)
-            )
+            run = self._run_fused if path == "fused" else self._run_generic
+            output = run(arguments, cache, step)
         if returns_cache:
             return output
         return type(output)(**{name: value for name, value in output.items() if value is not cache})
