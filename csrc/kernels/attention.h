@@ -64,7 +64,7 @@ void attend_whole(Context& context, const Attend& op, const Batch& batch, std::s
     context.pool.run(count, [&](int64_t task, int thread) {
       const Block& block = blocks[task];
       BlockRunner runner(op, batch, block.rows, memory.at(thread));
-      runner.start(block);
+      runner.start(block, blocks[std::min<size_t>(task + 1, count - 1)]);
       runner.merged.clear(block.rows);
       for (int64_t split = first_split(block); split < end_split(block); ++split) {
         runner.run_split(split);
@@ -99,7 +99,7 @@ void attend_split(Context& context, const Attend& op, const Batch& batch, std::s
       if (split >= end_split(block)) return;
       BlockRunner runner(op, batch, block.rows, memory.at(thread));
       runner.running = partials(task / wave, task % wave);
-      runner.start(block);
+      runner.start(block, blocks[std::min(task / wave + 1, count - 1)]);
       runner.run_split(split);
     });
     context.pool.run(count, [&](int64_t index, int) {

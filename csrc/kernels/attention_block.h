@@ -76,8 +76,10 @@ class BlockRunner {
 
   int64_t floats_needed() const { return used_; }
 
-  void start(const Block& block) {
+  // `following` is the block that this thread is likely to run next.
+  void start(const Block& block, const Block& following) {
     block_ = block;
+    after_ = following.page_count ? find(following, following.first_page).data : nullptr;
     for (int r = 0; r < block.rows; ++r) {
       const QueryRow& row = rows_[r] = locate(op_, batch_, block, r);
       for (int c = 0; c < batch_.value_dim; c += 16) __builtin_prefetch(op_.out.at(row.row, row.head) + c, 1);
@@ -92,8 +94,9 @@ class BlockRunner {
     for (int r = 0; r < round_up(block_.rows, 4); ++r) totals_[r] = constants_[r] = F{};
     const int64_t end = block_.first_page + block_.page_count;
     for (int64_t index = std::max(split * kSplitPages, block_.first_page); index < std::min((split + 1) * kSplitPages, end); ++index) {
-      const Page page = find(index), next = index + 1 < end ? find(index + 1) : page;
-      ahead_ = reinterpret_cast<intptr_t>(next.data) - reinterpret_cast<intptr_t>(page.data);
+      const Page page = find(block_, index);
+      const uint8_t* next = index + 1 < end ? find(block_, index + 1).data : after_ ? after_ : page.data;
+      ahead_ = reinterpret_cast<intptr_t>(next) - reinterpret_cast<intptr_t>(page.data);
       run_page(page, index * kPage);
     }
     for (int r = 0; r < block_.rows; ++r) {
@@ -124,20 +127,20 @@ class BlockRunner {
     }
   }
 
-  Page find(int64_t index) const {
-    const int64_t entry = block_.sequence * batch_.width + index;
+  Page find(const Block& block, int64_t index) const {
+    const int64_t entry = block.sequence * batch_.width + index;
     const int32_t open = batch_.open_table[entry], packed = batch_.packed_table[entry];
-    const bool use_open = open >= 0 && (packed < 0 || index == block_.own_page);
+    const bool use_open = open >= 0 && (packed < 0 || index == block.own_page);
     const Slots& form = use_open ? batch_.open : batch_.packed;
-    return {&form, form.page(use_open ? open : packed, op_.place.layer, block_.kv_head)};
+    return {&form, form.page(use_open ? open : packed, op_.place.layer, block.kv_head)};
   }
 
   void run_page(const Page& page, int64_t first_key) {
     const Part &keys = page.form->keys, &values = page.form->values;
-    // Slots past the last visible key may hold anything, so the second product stops short of them.
+    // Slots past the last visible key may hold anything, so the products stop short of them.
     const int tokens = static_cast<int>(std::min<int64_t>(kPage, block_.key_end - first_key));
-    with_page_element(keys.element, [&](auto e) { score<e.value>(keys, page.data, queries_, false); });
-    if (batch_.latent) with_page_element(values.element, [&](auto e) { score<e.value>(values, page.data, latent_queries_, true); });
+    with_page_element(keys.element, [&](auto e) { score<e.value>(keys, page.data, queries_, tokens, false); });
+    if (batch_.latent) with_page_element(values.element, [&](auto e) { score<e.value>(values, page.data, latent_queries_, tokens, true); });
     adjust_scores(first_key);
     with_page_element(values.element, [&](auto e) {
       // Weights that are about to be rounded to 8 bits can do with a cheaper exponential.
@@ -182,10 +185,10 @@ class BlockRunner {
   }
 
   template <Element E>
-  void score(const Part& part, const uint8_t* page, const float* queries, bool add) {
+  void score(const Part& part, const uint8_t* page, const float* queries, int tokens, bool add) {
     if constexpr (is_scaled(E)) load_scales(part, page);
     Product p = fold_rows<E, false, false>(queries, part.depth);
-    p.codes = page + part.codes_start(), p.lanes = kPage;
+    p.codes = page + part.codes_start(), p.lanes = kPage, p.needed_lanes = tokens;
     p.constants = add ? nullptr : starts_, p.out = scores_, p.out_stride = kPage;
     multiply<E, false>(p, block_.rows);
     for (int r = 0; add && is_scaled(E) && r < block_.rows; ++r) {
@@ -264,7 +267,7 @@ class BlockRunner {
   __attribute__((noinline)) void weigh_values(const Part& part, const uint8_t* page, int tokens) {
     if constexpr (is_scaled(E)) load_scales(part, page);
     Product p = fold_rows<E, true, true>(scores_, kPage);
-    p.codes = page + part.codes_start(), p.depth = tokens, p.lanes = value_dim_;
+    p.codes = page + part.codes_start(), p.depth = tokens, p.lanes = p.needed_lanes = value_dim_;
     p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
     multiply<E, true>(p, block_.rows);
   }
@@ -278,7 +281,7 @@ class BlockRunner {
     std::fill_n(scales_, kPage, 1.0f);
     std::fill_n(scales_ + kPage, kPage, 0.0f);
     Product p = fold_rows<kTurned, true, false>(scores_, kPage);
-    p.codes = turned_, p.depth = tokens, p.lanes = value_dim_, p.ahead = 0;
+    p.codes = turned_, p.depth = tokens, p.lanes = p.needed_lanes = value_dim_, p.ahead = 0;
     if constexpr (is_scaled(E)) p.constants = starts_, p.out = page_values_, p.out_stride = value_dim_;
     else p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
     multiply<kTurned, true>(p, block_.rows);
@@ -305,6 +308,7 @@ class BlockRunner {
   uint8_t *operands_, *turned_ = nullptr;
 
   Block block_;
+  const uint8_t* after_ = nullptr;
   QueryRow rows_[kMaxBlockRows];
   float steps_[kMaxBlockRows], starts_[kMaxBlockRows];
   F totals_[kMaxBlockRows], constants_[kMaxBlockRows];  // summed across lanes only when the split ends

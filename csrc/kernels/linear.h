@@ -78,6 +78,7 @@ class LinearJob {
 
   // A task is two neighbouring panels of one weight or, when gated, the same panel of gate and up.
   void multiply(int64_t task, int64_t first_tile, int64_t end_tile) const {
+    if (first_tile == end_tile) return;
     const Weight* weight = op_.weights;
     int64_t base = 0;  // the weight's first column in the output
     for (; !gated() && task >= ceil_div(weight->panels(), 2); base += weight->rows, ++weight) {
@@ -85,11 +86,13 @@ class LinearJob {
     }
     const int64_t stride = gated() ? 1 : 2, panel = task * stride;
     const uint8_t* second = gated() ? weight[1].panel(panel) : weight->panel(std::min(panel + 1, weight->panels() - 1));
-    PanelPair pair{{weight->panel(panel), second}, groups_, weight->scale_bytes(), stride * weight->panel_bytes()};
+    PanelPair pair{{weight->panel(panel), second}, groups_, weight->scale_bytes(), stride * weight->panel_bytes(), 0};
     const int64_t column = base + panel * kPanel, width = std::min(stride * kPanel, weight->rows - panel * kPanel);
 
     with_weight_element(weight->element, [&](auto element) {
       constexpr Element E = element.value;
+      const int64_t share = weight->panel_bytes() / (end_tile - first_tile);
+      pair.pace = ceil_div(share, groups_ * prefetches_per_group(E));
       for (int64_t begin = first_tile * kLinearTokens; begin < end_tile * kLinearTokens; begin += kLinearTokens) {
         for (int64_t t = 0; t < tile_tokens(begin); ++t) {
           for (int64_t i = 0; i < width; i += kPanel) __builtin_prefetch(op_.out.at(first_ + begin + t) + column + i, 1);
@@ -102,6 +105,7 @@ class LinearJob {
           }
         });
         finish(sums, begin, column, width);
+        pair.ahead += share;
       }
     });
   }

@@ -20,8 +20,13 @@ struct alignas(16) ActivationGroup {
 struct PanelPair {
   const uint8_t* panels[2];
   int64_t groups, scale_bytes;
-  int64_t ahead;  // bytes from each panel to the one to prefetch, which this thread is likely to need next
+  // While a pair is multiplied, the next is prefetched at an even pace, each tile of tokens taking its share. Bursts
+  // would stall on the queue of misses, and then leave memory idle.
+  int64_t ahead;  // bytes from each panel to where this tile's share starts
+  int64_t pace;   // bytes from one prefetch to the next
 };
+
+constexpr int prefetches_per_group(Element e) { return kPanel * kGroup * bits(e) / 8 / kLine + is_scaled(e); }
 
 // Where each vector of the tile finds its rows, starting from column `first` of the pair.
 template <Element E>
@@ -29,10 +34,12 @@ struct TileCursor {
   static constexpr int kStep = kPanel * (is_integer(E) ? 4 : bits(E) / 8);  // bytes from one load of a row to its next
   static constexpr int kGroupBytes = kPanel * kGroup * bits(E) / 8;
   static constexpr int kPanels = ceil_div(kLinearVectors * kWidth, kPanel);
+  static constexpr int kPrefetches = prefetches_per_group(E);
 
-  KVFOLD_INLINE TileCursor(const PanelPair& pair, int first) : ahead(pair.ahead) {
+  KVFOLD_INLINE TileCursor(const PanelPair& pair, int first) : pace(pair.pace) {
     for (int p = 0; p < kPanels; ++p) {
       const uint8_t* panel = pair.panels[first / kPanel + p];
+      fetching[p] = reinterpret_cast<uintptr_t>(panel) + pair.ahead;
       scales[p] = panel + first % kPanel * 2;
       codes[p] = panel + pair.scale_bytes + first % kPanel * (kStep / kPanel);
     }
@@ -47,16 +54,16 @@ struct TileCursor {
 
   KVFOLD_INLINE void next_group() {
     for (int p = 0; p < kPanels; ++p) {
-      if constexpr (is_scaled(E)) prefetch(scales[p], ahead);
       KVFOLD_UNROLL
-      for (int line = 0; line < kGroupBytes; line += kLine) prefetch(codes[p] + line, ahead);
+      for (int i = 0; i < kPrefetches; ++i, fetching[p] += pace) prefetch(nullptr, fetching[p]);
       scales[p] += kPanel * 2;
       codes[p] += kGroupBytes;
     }
   }
 
   const uint8_t *scales[kPanels], *codes[kPanels];
-  int64_t ahead;
+  uintptr_t fetching[kPanels];
+  int64_t pace;
 };
 
 template <int T>

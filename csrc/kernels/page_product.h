@@ -51,6 +51,7 @@ KVFOLD_INLINE F fold(const float* const (&x)[4], const float* scales, int depth,
 struct Product {
   const uint8_t* codes;
   int depth, lanes;
+  int needed_lanes;  // those after them may be left as they are
   int64_t ahead;  // bytes from these codes to the next page's, to prefetch
 
   const uint8_t* operands;  // [row] folded rows, as bytes for integer codes and as floats for others
@@ -158,12 +159,16 @@ void multiply(const Product& p, int rows) {
     // Seven rows run faster as four and three than as six and one.
     const int left = rows - row, count = left > 2 * kPageRows ? kPageRows : left > kPageRows ? (left + 1) / 2 : left;
     with_constant<kPageRows>(count, [&](auto tile) {
+      constexpr int kTileLanes = kPageVectors * kWidth;
       int lane = 0;
-      for (; lane + kPageVectors * kWidth <= p.lanes; lane += kPageVectors * kWidth) {
+      for (; lane + kTileLanes <= round_up(p.needed_lanes, 16); lane += kTileLanes) {
         product_tile<E, kUnsigned, tile.value, kPageVectors>(p, row, lane);
       }
-      if constexpr (kPageVectors * kWidth > 16) {
-        for (; lane < p.lanes; lane += kWidth) product_tile<E, kUnsigned, tile.value, 1>(p, row, lane);
+      if constexpr (kTileLanes > 16) {
+        if (lane >= p.needed_lanes) return;
+        with_constant<kPageVectors - 1>(ceil_div(p.needed_lanes - lane, kWidth), [&](auto vectors) {
+          product_tile<E, kUnsigned, tile.value, vectors.value>(p, row, lane);
+        });
       }
     });
     row += count;
