@@ -10,7 +10,7 @@ import torch
 from kvfold import LLM, KvfoldError
 from kvfold.errors import ContextLengthError
 from tests.engine.helpers import bit_exact, ids, pages
-from tests.tiny_models import tiny_model
+from tests.tiny_models import save_sentencepiece, save_tiny_model, tiny_model
 
 MESSAGES = [{"role": "user", "content": "the weather"}]
 
@@ -71,6 +71,7 @@ def test_chat_applies_the_template(llm):
     expected = llm.generate(prompt, max_tokens=6)
     assert llm.chat(MESSAGES, max_tokens=6).token_ids == expected.token_ids
     assert "".join(chunk.text for chunk in llm.chat(MESSAGES, stream=True, max_tokens=6)) == expected.text
+    assert [reply.text for reply in llm.chat(MESSAGES, n=2, max_tokens=6)] == [expected.text] * 2
     shorter = llm.chat(MESSAGES, chat_template_kwargs={"add_generation_prompt": False}, max_tokens=1)
     assert shorter.prompt_tokens < len(prompt) < llm.chat(MESSAGES, tools=[{"name": "f"}], max_tokens=1).prompt_tokens
 
@@ -256,3 +257,11 @@ def test_close_frees_the_model_at_once(folder, tmp_path, speculate):
     llm.close()
     with pytest.raises(KvfoldError, match="closed"):
         llm.generate([3])
+
+
+def test_a_chat_reply_drops_the_space_that_a_continuation_keeps(make, tmp_path):
+    save_sentencepiece(save_tiny_model(tmp_path, "baichuan"), prefix_space=True)
+    llm = make(tmp_path)
+    options = {"max_tokens": 2, "logit_bias": {llm.tokenizer.encode("the")[-1]: 100}}
+    assert llm.generate("of", **options).text == " the the"
+    assert llm.chat(MESSAGES, **options).text == "the the"

@@ -134,7 +134,8 @@ class Interrupter:
         self.left = at
 
     def __call__(self, frame, event, _):
-        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(self.source):
+        code = frame.f_code  # a generator is also "called" as it is thrown away, and there exceptions are ignored
+        if event in ("call", "c_return") and code.co_filename.startswith(self.source) and code.co_name != "<genexpr>":
             self.left -= 1
             if self.left == 0:
                 raise KeyboardInterrupt

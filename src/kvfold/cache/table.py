@@ -31,6 +31,7 @@ class PageTable:
         self.arenas = [pool.arenas[index] for index in self.group_ids]
         self.length = 0
         self.slots: Indices = np.full((len(self.groups), 2, 8), -1, np.int32)  # [group, form, page]
+        self._windowed = [(group, shape) for group, shape in enumerate(self.groups) if shape.window is not None]
         self._first = [0] * len(self.groups)  # earlier pages have slid out of the group's window
         self._settled = 0  # earlier pages have only their lasting form
 
@@ -45,6 +46,10 @@ class PageTable:
         for group, form, _ in self._missing(count):
             demand[self.arenas[group][form]] += 1
         return demand
+
+    def fits(self, count: int) -> bool:
+        """Whether the pool has room for `extend(count)`."""
+        return not self._missing(count) or self.pool.has_room(self.demand(count))
 
     def peak(self, length: int) -> Demand:
         """The slots that suffice to compute `length` tokens from nothing, a page at a time."""
@@ -81,7 +86,7 @@ class PageTable:
                 for group in range(len(self.groups)):
                     self._drop(group, OPEN, page)
             self._settled = page + 1
-        for group, shape in enumerate(self.groups):
+        for group, shape in self._windowed:
             for page in range(self._first[group], shape.first_visible_page(position)):
                 self._drop(group, self.lasting_form(page), page, evict_first=True)
                 self._first[group] = page + 1
@@ -90,7 +95,7 @@ class PageTable:
         """Forget the tokens from `length` on. A page that has lost its f16 copy reopens from its dequantized values."""
         if length >= self.length:
             return
-        for group, shape in enumerate(self.groups):
+        for group, shape in self._windowed:
             if length and shape.first_visible_page(length) < self._first[group]:
                 raise KvfoldError(
                     f"cannot crop the cache from {self.length} tokens to {length}: "
@@ -182,10 +187,13 @@ def plan(tables: Sequence[PageTable], counts: Sequence[int]) -> list[Batch]:
     """
     lengths = [table.length for table in tables]
     width = max(1, -(-max(lengths) // PAGE))
-    slots = np.full((len(tables[0].groups), 2, len(tables), width), -1, np.int32)
-    for sequence, table in enumerate(tables):
-        own = table.slots[:, :, :width]
-        slots[:, :, sequence, : own.shape[2]] = own
+    if len(tables) == 1:
+        slots = tables[0].slots[:, :, None, :width].copy()
+    else:
+        slots = np.full((len(tables[0].groups), 2, len(tables), width), -1, np.int32)
+        for sequence, table in enumerate(tables):
+            own = table.slots[:, :, :width]
+            slots[:, :, sequence, : own.shape[2]] = own
     starts = np.array([0, *accumulate(counts)], np.int32)
     ends = np.array(lengths, np.int32)
     batches = []

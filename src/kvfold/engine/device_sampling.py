@@ -69,4 +69,5 @@ class DeviceSampler:
         noise = torch.tensor(numbers, device=scores.device)
         columns = (grid.sum(dim=1) / noise[:, :COLUMNS]).argmax(dim=1)
         inside = grid[torch.arange(len(draws), device=scores.device), :, columns]
-        return torch.argmax(inside / noise[:, COLUMNS:], dim=1) * COLUMNS + columns
+        tokens: Tensor = (inside / noise[:, COLUMNS:]).argmax(dim=1) * COLUMNS + columns
+        return tokens

@@ -71,7 +71,7 @@ class ModelDrafter:
                     continue
                 drafts[request].append(token)
                 table, more = tables[request], len(drafts[request]) < wanted[request] and token not in request.eos_ids
-                if more and table.pool.has_room(table.demand(1)):
+                if more and table.fits(1):
                     table.extend(1)
                     active.append(request)
         return drafts
@@ -106,7 +106,7 @@ class SmallModelDrafter(ModelDrafter):
         self._catch_up(list(caches.values()))
         tables = {}
         for request, cache in caches.items():
-            if cache.table.length == len(request.tokens) - 1 and self._pool.has_room(cache.table.demand(1)):
+            if cache.table.length == len(request.tokens) - 1 and cache.table.fits(1):
                 cache.table.extend(1)
                 tables[request] = cache.table
         return self._roll(tables, wanted)
@@ -127,9 +127,9 @@ class SmallModelDrafter(ModelDrafter):
         for cache in caches:
             table = cache.table
             count = min(budget, len(cache.tokens) - 1 - table.length)
-            if not self._pool.has_room(table.demand(count)):
+            if not table.fits(count):
                 count = min(count, PAGE - table.length % PAGE)
-            if count and self._pool.has_room(table.demand(count)):
+            if count and table.fits(count):
                 behind.append(cache)
                 pieces.append(cache.tokens[table.length : table.length + count])
                 table.extend(count)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvfold.engine.core import Engine, sampled_vocab
 from kvfold.engine.loop import CLOSED
-from kvfold.engine.options import GenerateOptions, whole_number
+from kvfold.engine.options import ChatOptions, GenerateOptions, whole_number
 from kvfold.engine.request import Event, Listener
 from kvfold.engine.results import Chunk, Completion, Stats
 from kvfold.engine.settings import Settings
@@ -22,7 +22,6 @@ from kvfold.models import Model, Progress, Tokenizer, load_model, load_tokenizer
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]] | None
 Source = str | os.PathLike[str]
 
 MAX_SAMPLES = 4096
@@ -123,35 +122,21 @@ class LLM:
 
     @overload
     def chat(
-        self,
-        messages: Messages,
-        *,
-        stream: Literal[False] = False,
-        tools: Tools = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerateOptions],
+        self, messages: Messages, *, stream: Literal[False] = False, n: None = None, **options: Unpack[ChatOptions]
     ) -> Completion: ...
     @overload
+    def chat(self, messages: Messages, *, n: int, **options: Unpack[ChatOptions]) -> list[Completion]: ...
+    @overload
     def chat(
-        self,
-        messages: Messages,
-        *,
-        stream: Literal[True],
-        tools: Tools = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerateOptions],
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> Generator[Chunk, None, None]: ...
     def chat(
-        self,
-        messages: Messages,
-        *,
-        stream: bool = False,
-        tools: Tools = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerateOptions],
-    ) -> Completion | Generator[Chunk, None, None]:
+        self, messages: Messages, *, stream: bool = False, n: int | None = None, **options: Unpack[ChatOptions]
+    ) -> Any:
         """Reply to messages such as {"role": "user", "content": "Hello"}, through the model's chat template."""
-        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        if stream and n is not None:
+            raise KvfoldError("a stream is one sample, so it takes no n")
+        tools, variables = options.pop("tools", None), options.pop("chat_template_kwargs", None) or {}
         if not isinstance(variables, Mapping) or any(
             not isinstance(name, str) or name in ("self", "messages", "tools") for name in variables
         ):
@@ -164,8 +149,7 @@ class LLM:
         )
         if stream:
             return self._stream(prompt, options, chat=True)
-        completion: Completion = self._complete([prompt], None, options, chat=True)[0]
-        return completion
+        return self._complete([prompt], n, options, chat=True)[0]
 
     def logits(self, token_ids: Sequence[int], *, last: int | None = None) -> Tensor:
         """float32 [last or all, vocab] on the CPU: what follows each of the last tokens, as `generate` computes it."""

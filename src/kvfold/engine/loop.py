@@ -34,7 +34,10 @@ class Loop:
     ) -> None:
         self._scheduler, self._stepper, self._speculator = scheduler, stepper, speculator
         self._counts, self._progress = counts, progress
-        self._changed = threading.Condition()  # reentrant, since the garbage collector may cancel a stream anywhere
+        # Reentrant, since the garbage collector may cancel a stream anywhere. It is entered directly, since Ctrl-C can
+        # land inside the condition's `__enter__`, which is Python, and leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._driver: int | None = None  # the thread whose turn it is
         self._cancelled: deque[Request] = deque()
         self._closed = False
@@ -42,7 +45,7 @@ class Loop:
         self._prefill = 0  # the total that `progress` was last told, until it has been told of the end
 
     def submit(self, requests: Sequence[Request]) -> None:
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise KvfoldError(CLOSED)
             self._scheduler.waiting += [request for request in requests if not request.over]
@@ -63,7 +66,7 @@ class Loop:
 
     def start(self) -> None:
         """Step on a thread of its own from now on, whenever there is work."""
-        with self._changed:
+        with self._lock:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="kvfold-engine", daemon=True)
                 self._thread.start()
@@ -71,7 +74,7 @@ class Loop:
     def close(self) -> None:
         """Fail every unfinished request, once the current step has ended."""
         self._refuse_callback()
-        with self._changed:
+        with self._lock:
             self._closed = True
         self._take_turn(self._step, unless=lambda: False)
         if self._thread is not None:
@@ -83,14 +86,14 @@ class Loop:
 
     def _serve(self) -> None:
         while not self._closed:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._closed or self._scheduler.running or self._scheduler.waiting)
             self._take_turn(self._step, unless=lambda: self._closed)
 
     def _take_turn(self, work: Callable[[], None], *, unless: Callable[[], object]) -> None:
         mine = False
         try:
-            with self._changed:
+            with self._lock:
                 while self._driver is not None and not unless():
                     self._changed.wait()
                 if unless():
@@ -109,7 +112,7 @@ class Loop:
                 raise
 
     def _end_turn(self) -> None:
-        with self._changed:
+        with self._lock:
             while self._cancelled:
                 self._scheduler.remove(self._cancelled.popleft())
             self._changed.notify_all()
@@ -149,11 +152,9 @@ class Loop:
             progress("prefill", total, total)
 
     def _deliver(self, request: Request) -> None:
-        if request.error is not None:
-            self._send(request, request.error)
-        elif request.has_news:
+        if request.error is not None or request.has_news:
             self._stepper.updating = request
-            self._send(request, request.next_chunk())
+            self._send(request, request.next_chunk() if request.error is None else request.error)
             self._stepper.updating = None
 
     def _send(self, request: Request, event: Event) -> None:

@@ -13,7 +13,7 @@ MAX_STOP_LENGTH = 4096
 
 
 class GenerateOptions(TypedDict, total=False):
-    """The keywords of `LLM.generate`, `stream` and `chat`. None leaves an option unset."""
+    """The keywords of `LLM.generate` and `stream`. None leaves an option unset."""
 
     max_tokens: int | None
     temperature: float | None
@@ -30,6 +30,13 @@ class GenerateOptions(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     cache_salt: str | None
+
+
+class ChatOptions(GenerateOptions, total=False):
+    """The keywords of `LLM.chat`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,20 +97,27 @@ class HostSampler:
         self._vocab = vocab
         self._grid = np.zeros((-(-vocab // COLUMNS), COLUMNS), np.float32)
         self._scratch = self._grid.reshape(-1)[:vocab]
+        self._latest: tuple[Tensor, Floats] | None = None
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        rows = logits.numpy()
+        rows = self._array(logits)
         return [self._draw(rows[draw.row, : self._vocab], draw) for draw in draws]
 
     def score(self, logits: Tensor, first_row: int, tokens: Sequence[int], top: int) -> list[TokenLogprob]:
         scores = []
-        for row, token in zip(logits.numpy()[first_row:], tokens, strict=False):
+        for row, token in zip(self._array(logits)[first_row:], tokens, strict=False):
             shifted = row - row.max()
             total = math.log(np.exp(shifted).sum())
             ids = _largest(shifted[: self._vocab], top) if top else ()
             likeliest = {other: shifted.item(other) - total for other in ids}
             scores.append(TokenLogprob(token, shifted.item(token) - total, likeliest))
         return scores
+
+    def _array(self, logits: Tensor) -> Floats:
+        """The same buffer comes step after step, and with cold CPU caches any call to PyTorch takes 50 us."""
+        if self._latest is None or self._latest[0] is not logits:
+            self._latest = logits, logits.numpy()
+        return self._latest[1]
 
     def _draw(self, logits: Floats, draw: Draw) -> int:
         sampling = draw.sampling
@@ -139,9 +146,10 @@ class HostSampler:
         adjusted[:] = logits
         if sampling.penalized:
             ids, costs = sampling.penalties()
-            seen, penalty = adjusted[ids], sampling.options.repetition_penalty
+            seen, penalty = logits[ids], sampling.options.repetition_penalty
             adjusted[ids] = np.where(seen < 0, seen * penalty, seen / penalty) - costs
-        adjusted[sampling.bias_ids] += sampling.bias
+        if sampling.options.logit_bias:
+            adjusted[sampling.bias_ids] += sampling.bias
         if draw.allowed is not None:
             np.putmask(adjusted, ~draw.allowed[: self._vocab], -np.inf)
         return adjusted
@@ -162,7 +170,7 @@ class HostSampler:
             weight = weights.item(token)
             if weight == 1 or (weight >= options.min_p and options.top_p == 1):
                 break
-            likelier = np.flatnonzero(weights > weight)
+            likelier = (weights > weight).nonzero()[0]
             kept = weights[likelier]
             if weight >= options.min_p and kept.sum() < nucleus:
                 break
@@ -174,15 +182,18 @@ class HostSampler:
 
 def _at_least_kth(values: Floats, k: int) -> NDArray[np.intp]:
     """The ascending indices of the k largest values, and of any that tie with the last."""
-    floor = -np.inf
     if k <= COLUMNS <= len(values):
         # k columns reach the k-th largest of the columns' maxima, so the k-th largest value is no less than that.
         maxima = values[: len(values) // COLUMNS * COLUMNS].reshape(-1, COLUMNS).max(axis=0)
-        floor = np.partition(maxima, -k)[-k]
-    ids = np.flatnonzero(~(values < floor))
-    candidates = values[ids]
-    chosen: NDArray[np.intp] = ids[candidates >= np.partition(candidates, -k)[-k]]
-    return chosen
+        ids = (values >= _kth(maxima, k)).nonzero()[0]
+        return ids[values[ids] >= _kth(values[ids], k)] if len(ids) > k else ids
+    return (values >= _kth(values.copy(), k)).nonzero()[0]
+
+
+def _kth(values: Floats, k: int) -> float:
+    """The k-th largest value. It reorders `values`."""
+    values.partition(-k)
+    return float(values[-k])
 
 
 def _largest(values: Floats, k: int) -> list[int]:

@@ -36,16 +36,17 @@ class Scheduler:
             self._admit()
         # Short backlogs go first, so neither a reply nor a short prompt waits for a long prompt. The oldest prompt is
         # sure of a quarter of the budget, so it cannot be starved either.
-        oldest = next((request for request in self.running if request.backlog > 1), None)
-        order = self.running.copy() if oldest is None else sorted(self.running, key=lambda request: request.backlog)
+        order = [(request.backlog, age, request) for age, request in enumerate(self.running)]
+        oldest = next((request for backlog, _, request in order if backlog > 1), None)
         reserved = 0 if oldest is None else min(oldest.backlog, self.budget // 4)
-        budget, step, preemptions = self.budget, list[Work](), self._counts.preemptions
-        for request in order:
+        budget, preemptions = self.budget, self._counts.preemptions
+        step: list[Work] = []
+        for backlog, _, request in sorted(order):
             if self._counts.preemptions != preemptions and request not in self.running:
                 continue
             if request is oldest:
                 reserved = 0
-            if count := self._fit(request, min(request.backlog, budget - reserved), may_wait=bool(step)):
+            if count := self._fit(request, min(backlog, budget - reserved), may_wait=bool(step)):
                 request.cache.table.extend(count)
                 step.append(Work(request, count))
                 budget -= count
@@ -124,7 +125,7 @@ class Scheduler:
     def _fit(self, request: Request, count: int, *, may_wait: bool) -> int:
         """How many of `count` tokens there is memory for, after taking it from others if need be."""
         table = request.cache.table
-        while not self._pool.has_room(table.demand(count)):
+        while not table.fits(count):
             if count > PAGE - table.length % PAGE:
                 count -= (table.length + count - 1) % PAGE + 1  # a page less needs one f16 copy less
             elif drafting := [other for other in self.running if other.draft_cache is not None]:

@@ -59,7 +59,7 @@ class Speculator:
         drafts = self._drafter.propose(wanted) if wanted else {}
         for work in step:
             table, draft = work.request.cache.table, drafts.get(work.request)
-            if draft and table.pool.has_room(table.demand(len(draft))):
+            if draft and table.fits(len(draft)):
                 table.extend(len(draft))
                 work.draft = draft
 

@@ -35,7 +35,8 @@ class Stepper:
         tables = [work.request.cache.table for work in step]
         self._decoder.forward(tokens, positions, plan(tables, [work.count + len(work.draft) for work in step]))
 
-        row, rows = 0, list[int]()
+        row = 0
+        rows: list[int] = []
         ready: list[tuple[Work, int]] = []  # work that has caught up with its request, and its first row of logits
         for work in step:
             request = work.request
