@@ -63,10 +63,10 @@ class Server:
 
 
 class ServerProcess(Server):
-    def __init__(self, folder, *arguments, home=None):
+    def __init__(self, folder, *arguments, home=None, prelude=""):
         """Its log goes in `folder`. `home` stands in for the user's, where Ray keeps its access token."""
         self._log = folder / "server.log"
-        command = [sys.executable, "-c", "from kvfold.cli import main; main()", "serve", "--port", "0"]
+        command = [sys.executable, "-c", f"{prelude}\nfrom kvfold.cli import main; main()", "serve", "--port", "0"]
         environment = os.environ | {"KVFOLD_API_KEY": KEY} | ({"HOME": str(home)} if home else {})
         with self._log.open("w") as log:
             self.process = psutil.Popen(

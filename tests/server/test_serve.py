@@ -212,8 +212,10 @@ def test_a_random_model_is_held_to_its_tools(server):
 
 def test_a_random_model_is_held_to_json(server, llm):
     shape = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER, "strict": True}}
-    for choice in both_ways(server, response_format=shape, temperature=1, n=3):
-        jsonschema.validate(json.loads(choice.message.content), WEATHER)
+    brief = {str(llm.tokenizer.encode("</think>")[0]): 5}
+    for cue in ("", "<think>"):
+        for choice in both_ways(server, response_format=shape, cue=cue, logit_bias=brief, temperature=1, n=2):
+            jsonschema.validate(json.loads(choice.message.content), WEATHER)
     closers = {str(llm.tokenizer.encode(text)[0]): 20 for text in '{}"'}
     reply = chat(server, response_format={"type": "json_object"}, logit_bias=closers, temperature=1, max_tokens=500)
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
@@ -408,13 +410,15 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(server, rep
             failures.append(error.code)
 
     wait_until(lambda: server.metric("engine_running") == 2)
+    made = tokens_by_replica(server)
+    wait_until(lambda: all(count > made[replica] + 500 for replica, count in tokens_by_replica(server).items()))
     server.replicas()[0].kill()
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(read_until_one_fails, streams))
     assert failures == ["replica_lost"]
     for stream in streams:
         stream.close()
-    assert all(complete(server, prompt).choices for prompt in prompts)
+    assert [cached(complete(server, prompt)) for prompt in prompts] == [128, 128]  # one of them from the shared disk
     wait_until(lambda: server.http.get("/health").json()["replicas"] == 2)
 
 

@@ -17,6 +17,9 @@ from kvfold.server.service import AnyRequest
 
 _SAME_NAME = {"temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos", "cache_salt"}
 _PENALTIES = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+_QUICK_CHARACTERS = 1 << 20
+_SLICE = 1 << 16
+_TOKENS_A_CUT = 64  # more than cutting a text in two can add
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Preparer:
         choices = []
         for prompt in request.prompt:
             if isinstance(prompt, str):
-                self._refuse_hopeless(len(prompt))
+                self._refuse_hopeless(prompt)
                 ids, text = self._tokenizer.encode(prompt), prompt
             else:
                 ids, text = prompt, self._decode(prompt) if request.echo else ""
@@ -58,7 +61,7 @@ class Preparer:
 
     def _chat(self, request: ChatRequest, options: dict[str, Any]) -> list[Choice]:
         options |= {"logprobs": request.top_logprobs if request.logprobs else None}
-        self._refuse_hopeless(sum(len(message.content) for message in request.messages))
+        self._refuse_hopeless("".join(message.content for message in request.messages))
         prompt = self._renderer.render(request)
         constraint = None
         if grammar := reply_grammar(request, thinking=prompt.thinking, may_think=prompt.may_think):
@@ -83,22 +86,23 @@ class Preparer:
     def _decode(self, ids: list[int]) -> str:
         return self._llm.tokenizer.decode(ids) if self._llm.tokenizer else ""
 
-    def _refuse_hopeless(self, characters: int) -> None:
-        """Tokenizing megabytes takes seconds, so don't, if even the longest tokens could not fit."""
-        if (least := characters // self._longest_token) > self._llm.max_context:
-            raise ContextLengthError(
-                f"the prompt has at least {least} tokens, and the context is {self._llm.max_context}"
-            )
+    def _refuse_hopeless(self, text: str) -> None:
+        """Tokenizing megabytes takes seconds, so count a huge text slice by slice, and stop once it cannot fit."""
+        if len(text) <= max(_QUICK_CHARACTERS, 8 * self._llm.max_context):
+            return
+        least = 0
+        for start in range(0, len(text), _SLICE):
+            least += len(self._tokenizer.encode(text[start : start + _SLICE])) - _TOKENS_A_CUT
+            if least > self._llm.max_context:
+                raise ContextLengthError(
+                    f"the prompt has at least {least} tokens, and the context is {self._llm.max_context}"
+                )
 
     @property
     def _tokenizer(self) -> Tokenizer:
         if self._llm.tokenizer is None:
             raise ApiError("the model has no tokenizer, so it takes only token ids, at /v1/completions")
         return self._llm.tokenizer
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._tokenizer.token_bytes))
 
     @cached_property
     def _renderer(self) -> ChatRenderer:

@@ -8,31 +8,30 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.state import available_resources_per_node
 
 from kvfold.errors import KvfoldError
 from kvfold.server.errors import logger
 from kvfold.server.replicas.client import ReplicaService
 from kvfold.server.replicas.deployments import bind_replicas
 from kvfold.server.replicas.loopback import start_local_ray, use_loopback
-from kvfold.server.replicas.router import PrefixRouter
 from kvfold.server.run import is_loopback
 from kvfold.server.service import Service
 
 
 @contextmanager
-def run_replicas(
-    arguments: Mapping[str, Any], count: int, address: str | None = None, *, router: Any = PrefixRouter
-) -> Iterator[Service]:
+def run_replicas(arguments: Mapping[str, Any], count: int, address: str | None = None) -> Iterator[Service]:
     """Starts `count` replicas of `LLM(**arguments)`, on the Ray at `address` or on a new local one."""
     arguments = dict(arguments)
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         _connect(address)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = available_resources_per_node().values()
         if arguments.get("device") == "cuda" and (gpus := sum(int(node.get("GPU", 0)) for node in nodes)) < count:
-            raise KvfoldError(f"{count} replicas need a GPU each, but Ray has {gpus}")
+            raise KvfoldError(f"{count} replicas need a GPU each, but Ray has {gpus} free")
         threads = share_cores([int(node.get("CPU", 0)) for node in nodes], count, arguments.pop("threads", None))
-        application = bind_replicas(arguments, count=count, threads=threads, pin=address is None, router=router)
+        application = bind_replicas(arguments, count=count, threads=threads, pin=address is None)
 
         # The front stays in this process: one hop fewer for each token, and signals drain it as they do without Ray.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
@@ -42,7 +41,9 @@ def run_replicas(
             handle = serve.run(application, name=name, route_prefix=None)
         except RuntimeError as error:
             raise KvfoldError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from error
-        logger.info("%d replicas, with %d CPUs each, run on Ray at %s", count, threads, ray.get_runtime_context().gcs_address)
+        logger.info(
+            "%d replicas, with %d CPUs each, run on Ray at %s", count, threads, ray.get_runtime_context().gcs_address
+        )
         yield ReplicaService(handle)
 
 
@@ -51,7 +52,8 @@ def share_cores(nodes: list[int], replicas: int, threads: int | None) -> int:
     for share in range(max(nodes), 0, -1) if threads is None else [threads]:
         if share > 0 and sum(cores // share for cores in nodes) >= replicas:
             return share
-    raise KvfoldError(f"{replicas} replicas with {threads or 1} CPUs each do not fit on Ray's {sum(nodes)} CPUs")
+    each = 1 if threads is None else threads
+    raise KvfoldError(f"{replicas} replicas with {each} CPUs each do not fit on Ray's {sum(nodes)} free CPUs")
 
 
 def _connect(address: str | None) -> None:

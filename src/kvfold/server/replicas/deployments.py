@@ -74,9 +74,7 @@ class Front:
         return self._app
 
 
-def bind_replicas(
-    arguments: Mapping[str, Any], *, count: int = 1, threads: int = 1, pin: bool = False, router: Any = PrefixRouter
-) -> Application:
+def bind_replicas(arguments: Mapping[str, Any], *, count: int = 1, threads: int = 1, pin: bool = False) -> Application:
     """`arguments` are those of `LLM`, but for `threads`."""
     device = str(arguments.get("device", "auto"))
     if device.startswith("cuda:"):
@@ -85,7 +83,7 @@ def bind_replicas(
         Replica,
         num_replicas=count,
         ray_actor_options={"num_cpus": threads, "num_gpus": int(device == "cuda")},
-        request_router_config=RequestRouterConfig(request_router_class=router),
+        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
         health_check_period_s=2,
         max_constructor_retry_count=count,
         **_SETTINGS,

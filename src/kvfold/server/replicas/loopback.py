@@ -25,6 +25,7 @@ def use_loopback() -> None:
 def start_local_ray() -> None:
     use_loopback()
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve warns of its own calls to Ray
     # Without a dashboard, Ray still starts its process, for the one module that makes the metadata requests.
     with patch.object(Node, "start_api_server"):
         ray.init(
