@@ -12,7 +12,8 @@ void check_indices(const int32_t* indices, int64_t count, int64_t stride, int64_
 
 void check_tables(const Batch& batch, int64_t rows) {
   check_indices(batch.starts, batch.sequences + 1, 1, 0, rows + 1, "starts");
-  for (int64_t s = 0; s < batch.sequences; ++s) require(batch.starts[s] <= batch.starts[s + 1], "starts must not decrease");
+  for (int64_t s = 0; s < batch.sequences; ++s)
+    require(batch.starts[s] <= batch.starts[s + 1], "starts must not decrease");
   check_indices(batch.lengths, batch.sequences, 1, 0, batch.width * kPage + 1, "lengths");
   check_indices(batch.open_table, batch.sequences * batch.width, 1, -1, batch.open.count, "open_table");
   check_indices(batch.packed_table, batch.sequences * batch.width, 1, -1, batch.packed.count, "packed_table");
@@ -30,19 +31,23 @@ struct StageChecker {
   const Batch& batch_at(const Place& place) const {
     require(place.group >= 0 && place.group < std::ssize(batches), "group ", place.group, " has no batch");
     const Batch& batch = batches[place.group];
-    require(place.layer >= 0 && place.layer < batch.layers, "layer ", place.layer, " is not among the pages' ", batch.layers);
+    require(place.layer >= 0 && place.layer < batch.layers, "layer ", place.layer, " is not among the pages' ",
+            batch.layers);
     return batch;
   }
 
   static void check_heads(const Floats& x, int64_t heads, int64_t dim, const char* name) {
-    require(x.heads == heads && x.dim == dim, name, " has ", x.heads, " heads of ", x.dim, ", but the pages need ", heads, " of ", dim);
+    require(x.heads == heads && x.dim == dim, name, " has ", x.heads, " heads of ", x.dim, ", but the pages need ",
+            heads, " of ", dim);
   }
 
   void operator()(const RowPass& pass) const {
     for (const RowInstruction& instruction : pass) std::visit(*this, instruction);
   }
 
-  void operator()(const Embed& op) const { check_indices(op.ids.data, rows, op.ids.row_stride, 0, op.table.rows, "ids"); }
+  void operator()(const Embed& op) const {
+    check_indices(op.ids.data, rows, op.ids.row_stride, 0, op.table.rows, "ids");
+  }
 
   void operator()(const Append& op) const {
     const Batch& batch = batch_at(op.place);
@@ -56,10 +61,12 @@ struct StageChecker {
   void operator()(const Attend& op) const {
     const Batch& batch = batch_at(op.place);
     const int64_t heads = op.queries.heads;
-    require(heads % batch.kv_heads == 0, "queries has ", heads, " heads, not a multiple of the ", batch.kv_heads, " KV heads");
+    require(heads % batch.kv_heads == 0, "queries has ", heads, " heads, not a multiple of the ", batch.kv_heads,
+            " KV heads");
     check_heads(op.queries, heads, batch.key_dim, "queries");
     check_heads(op.out, heads, batch.value_dim, "out");
-    require(batch.latent == (op.latent_queries.dim > 0), "latent_queries must be given exactly when the pages are latent");
+    require(batch.latent == (op.latent_queries.dim > 0),
+            "latent_queries must be given exactly when the pages are latent");
     if (batch.latent) check_heads(op.latent_queries, heads, batch.value_dim, "latent_queries");
     if (!op.additive_mask && !op.boolean_mask) return;
     const int64_t keys = op.additive_mask ? op.additive_mask.dim : op.boolean_mask.dim;

@@ -11,7 +11,8 @@ namespace kvfold {
 // The message is built only if it is needed.
 template <class... Pieces>
 void require(bool holds, const Pieces&... pieces) {
-  if (holds) [[likely]] return;
+  if (holds) [[likely]]
+    return;
   std::string message;
   const auto add = [&](const auto& piece) {
     if constexpr (requires { std::to_string(piece); }) message += std::to_string(piece);

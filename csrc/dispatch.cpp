@@ -7,10 +7,18 @@
 
 namespace kvfold {
 
-namespace avx512 { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace neon { extern const Kernels kernels; }
-namespace portable { extern const Kernels kernels; }
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace neon {
+extern const Kernels kernels;
+}
+namespace portable {
+extern const Kernels kernels;
+}
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas;

@@ -21,7 +21,7 @@
 
 #define KVFOLD_STRING(x) #x
 #define KVFOLD_PRAGMA(x) _Pragma(KVFOLD_STRING(x))
-#define KVFOLD_LAYER(isa) KVFOLD_STRING(simd/isa.h)
+#define KVFOLD_LAYER(isa) KVFOLD_STRING(simd / isa.h)
 
 #if defined(KVFOLD_TARGET) && defined(__clang__)
 #define KVFOLD_PUSH(t) KVFOLD_PRAGMA(clang attribute push(__attribute__((target(t))), apply_to = function))
@@ -43,6 +43,7 @@ namespace {
 #include "simd/vector.h"
 #include "kernels/elements.h"
 #include "kernels/weights.h"
+#include "kernels/activations.h"
 #include "kernels/linear_tiles.h"
 #include "kernels/linear.h"
 #include "kernels/experts.h"
@@ -54,9 +55,17 @@ namespace {
 #include "kernels/limits.h"
 // clang-format on
 
+const Linear* first_linear(std::span<const Stage> stages) {
+  for (const Stage& stage : stages) {
+    if (auto* op = std::get_if<Linear>(&stage)) return op;
+  }
+  return nullptr;
+}
+
 void run(Context& context, std::span<const Stage> stages, int64_t rows, std::span<const Batch> batches) {
   for (const Stage& stage : stages) {
-    if (auto* op = std::get_if<Linear>(&stage)) linear(context, *op, rows);
+    if (auto* op = std::get_if<Linear>(&stage))
+      linear(context, *op, rows, first_linear({&stage + 1, stages.data() + stages.size()}));
     if (auto* op = std::get_if<RowPass>(&stage)) row_pass(context, *op, rows, batches);
     if (auto* op = std::get_if<Seal>(&stage)) seal(context, *op, batches[op->place.group]);
     if (auto* op = std::get_if<Attend>(&stage)) attend(context, *op, batches[op->place.group]);

@@ -19,14 +19,21 @@ void add_blocks(const Attend& op, const Batch& batch, int64_t sequence, std::vec
       const int64_t rows = std::min<int64_t>(block_rows(batch), std::min(end, page_end - shift) * group - pair);
       const int64_t last = (pair + rows - 1) / group + shift;
       const int64_t key_begin = op.window ? std::max<int64_t>(0, position - op.window + 1) : 0;
-      const int64_t key_end = std::clamp<int64_t>(op.causal ? last + 1 : op.window ? last + op.window : length, 0, length);
-      const int64_t first_page = key_begin / kPage, pages = key_end > key_begin ? ceil_div(key_end, kPage) - first_page : 0;
+      const int64_t key_end = std::clamp<int64_t>(op.causal   ? last + 1
+                                                  : op.window ? last + op.window
+                                                              : length,
+                                                  0, length);
+      const int64_t first_page = key_begin / kPage,
+                    pages = key_end > key_begin ? ceil_div(key_end, kPage) - first_page : 0;
       for (int64_t page = first_page; kv_head == 0 && page < first_page + pages; ++page) {
-        if (batch.open_table[sequence * batch.width + page] >= 0 || batch.packed_table[sequence * batch.width + page] >= 0) continue;
+        if (batch.open_table[sequence * batch.width + page] >= 0 ||
+            batch.packed_table[sequence * batch.width + page] >= 0)
+          continue;
         throw Invalid("sequence " + std::to_string(sequence) + " attends to its page " + std::to_string(page) +
                       ", which is in neither page table");
       }
-      blocks.push_back({sequence, kv_head, pair, static_cast<int>(rows), op.causal ? position / kPage : -1, first_page, pages, key_end});
+      blocks.push_back({sequence, kv_head, pair, static_cast<int>(rows), op.causal ? position / kPage : -1, first_page,
+                        pages, key_end});
       pair += rows;
     }
   }
@@ -56,11 +63,13 @@ int64_t end_split(const Block& block) { return ceil_div(block.first_page + block
 int64_t cost(const Block& block) { return block.page_count * (block.rows + 4); }
 
 // Runs blocks that are each one thread's task, a fraction of a second's worth at a time.
-void attend_whole(Context& context, const Attend& op, const Batch& batch, std::span<const Block> blocks, const Floats& memory) {
+void attend_whole(Context& context, const Attend& op, const Batch& batch, std::span<const Block> blocks,
+                  const Floats& memory) {
   constexpr int64_t kCostPerThread = 1 << 20;
   while (!blocks.empty()) {
     size_t count = 0;
-    for (int64_t spent = 0; count < blocks.size() && spent < kCostPerThread * context.pool.size(); ++count) spent += cost(blocks[count]);
+    for (int64_t spent = 0; count < blocks.size() && spent < kCostPerThread * context.pool.size(); ++count)
+      spent += cost(blocks[count]);
     context.pool.run(count, [&](int64_t task, int thread) {
       const Block& block = blocks[task];
       BlockRunner runner(op, batch, block.rows, memory.at(thread));
@@ -79,7 +88,8 @@ void attend_whole(Context& context, const Attend& op, const Batch& batch, std::s
 
 // Runs a few long blocks with a task for each split. Their partial results wait in an area of fixed size, so very
 // long contexts take several waves.
-void attend_split(Context& context, const Attend& op, const Batch& batch, std::span<const Block> blocks, const Floats& memory) {
+void attend_split(Context& context, const Attend& op, const Batch& batch, std::span<const Block> blocks,
+                  const Floats& memory) {
   constexpr int64_t kAreaFloats = 1 << 19;
   const int dim = batch.padded_value_dim();
   const int64_t count = blocks.size();
@@ -90,7 +100,9 @@ void attend_split(Context& context, const Attend& op, const Batch& batch, std::s
   }
   const int64_t wave = std::clamp<int64_t>(kAreaFloats / (size * count), 1, longest);
   float* area = context.shared.get<float>(size * count * (wave + 1));
-  const auto partials = [&](int64_t block, int64_t slot) { return Partials{area + (block * (wave + 1) + slot) * size, dim}; };
+  const auto partials = [&](int64_t block, int64_t slot) {
+    return Partials{area + (block * (wave + 1) + slot) * size, dim};
+  };
 
   for (int64_t done = 0; done < longest; done += wave) {
     context.pool.run(count * wave, [&](int64_t task, int thread) {

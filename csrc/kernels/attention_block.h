@@ -51,7 +51,8 @@ struct QueryRow {
 
 KVFOLD_INLINE QueryRow locate(const Attend& op, const Batch& batch, const Block& block, int index) {
   const int64_t group = op.queries.heads / batch.kv_heads, pair = block.first + index, row = pair / group;
-  return {row, block.kv_head * group + pair % group, batch.lengths[block.sequence] - batch.starts[block.sequence + 1] + row};
+  return {row, block.kv_head * group + pair % group,
+          batch.lengths[block.sequence] - batch.starts[block.sequence + 1] + row};
 }
 
 // One thread's working memory, and the work that it does there.
@@ -59,7 +60,10 @@ class BlockRunner {
  public:
   // Divides `memory` up for blocks of up to `most` rows. With null, it only measures `floats_needed`.
   BlockRunner(const Attend& op, const Batch& batch, int most, float* memory)
-      : op_(op), batch_(batch), key_dim_(batch.padded_key_dim()), value_dim_(batch.padded_value_dim()),
+      : op_(op),
+        batch_(batch),
+        key_dim_(batch.padded_key_dim()),
+        value_dim_(batch.padded_value_dim()),
         deepest_(std::max({key_dim_, batch.latent ? value_dim_ : 0, kPage})) {
     const auto take = [&](int64_t count) { return used_ += count, memory ? memory + used_ - count : nullptr; };
     queries_ = take(most * key_dim_);
@@ -93,7 +97,8 @@ class BlockRunner {
     running.clear(block_.rows);
     for (int r = 0; r < round_up(block_.rows, 4); ++r) totals_[r] = constants_[r] = F{};
     const int64_t end = block_.first_page + block_.page_count;
-    for (int64_t index = std::max(split * kSplitPages, block_.first_page); index < std::min((split + 1) * kSplitPages, end); ++index) {
+    for (int64_t index = std::max(split * kSplitPages, block_.first_page);
+         index < std::min((split + 1) * kSplitPages, end); ++index) {
       const Page page = find(block_, index);
       const uint8_t* next = index + 1 < end ? find(block_, index + 1).data : after_ ? after_ : page.data;
       ahead_ = reinterpret_cast<intptr_t>(next) - reinterpret_cast<intptr_t>(page.data);
@@ -140,7 +145,9 @@ class BlockRunner {
     // Slots past the last visible key may hold anything, so the products stop short of them.
     const int tokens = static_cast<int>(std::min<int64_t>(kPage, block_.key_end - first_key));
     with_page_element(keys.element, [&](auto e) { score<e.value>(keys, page.data, queries_, tokens, false); });
-    if (batch_.latent) with_page_element(values.element, [&](auto e) { score<e.value>(values, page.data, latent_queries_, tokens, true); });
+    if (batch_.latent)
+      with_page_element(values.element,
+                        [&](auto e) { score<e.value>(values, page.data, latent_queries_, tokens, true); });
     adjust_scores(first_key);
     with_page_element(values.element, [&](auto e) {
       // Weights that are about to be rounded to 8 bits can do with a cheaper exponential.
@@ -173,7 +180,8 @@ class BlockRunner {
         rows[i] = x + std::min(r + i, last) * depth;
         if constexpr (kDefer) constants[i] = constants_[r + i];
       }
-      if constexpr (is_scaled(E)) steps = fold<E, kPositive>(rows, scales_, depth, operands_ + r * p.operand_stride, constants);
+      if constexpr (is_scaled(E))
+        steps = fold<E, kPositive>(rows, scales_, depth, operands_ + r * p.operand_stride, constants);
       store_four(steps_ + r, steps);
       if constexpr (!kDefer) store_four(starts_ + r, sum_four(constants));
       KVFOLD_UNROLL
@@ -192,7 +200,8 @@ class BlockRunner {
     p.constants = add ? nullptr : starts_, p.out = scores_, p.out_stride = kPage;
     multiply<E, false>(p, block_.rows);
     for (int r = 0; add && is_scaled(E) && r < block_.rows; ++r) {
-      for (int t = 0; t < kPage; t += kWidth) store(scores_ + r * kPage + t, load(scores_ + r * kPage + t) + starts_[r]);
+      for (int t = 0; t < kPage; t += kWidth)
+        store(scores_ + r * kPage + t, load(scores_ + r * kPage + t) + starts_[r]);
     }
   }
 
@@ -205,7 +214,9 @@ class BlockRunner {
 
   void adjust_scores(int64_t first_key) {
     const bool plain = !op_.softcap && !op_.slopes && !op_.additive_mask && !op_.boolean_mask;
-    if (plain && visible(rows_[0].position, first_key).second == kPage && visible(rows_[block_.rows - 1].position, first_key).first == 0) return;
+    if (plain && visible(rows_[0].position, first_key).second == kPage &&
+        visible(rows_[block_.rows - 1].position, first_key).first == 0)
+      return;
 
     for (int r = 0; r < block_.rows; ++r) {
       const QueryRow& row = rows_[r];
@@ -219,8 +230,11 @@ class BlockRunner {
         F x = load(scores_ + r * kPage + t);
         const I keys = lane_indices() + t;
         if (op_.softcap) x = tanh(x * (1 / (op_.softcap * kLog2e))) * (op_.softcap * kLog2e);
-        if (op_.slopes) x = fma(to_float(keys + static_cast<int32_t>(first_key - row.position)), splat(op_.slopes[row.head] * kLog2e), x);
-        if (op_.additive_mask && t < end) x += load_some(op_.additive_mask.at(row.row, row.head) + first_key + t, end - t) * kLog2e;
+        if (op_.slopes)
+          x = fma(to_float(keys + static_cast<int32_t>(first_key - row.position)), splat(op_.slopes[row.head] * kLog2e),
+                  x);
+        if (op_.additive_mask && t < end)
+          x += load_some(op_.additive_mask.at(row.row, row.head) + first_key + t, end - t) * kLog2e;
         if (op_.boolean_mask) x = load_u8(allowed + t) != 0 ? x : splat(-kInfinity);
         x = keys >= begin ? x : splat(-kInfinity);
         store(scores_ + r * kPage + t, keys < end ? x : splat(-kInfinity));
@@ -248,7 +262,8 @@ class BlockRunner {
     for (int r = 0, rows = block_.rows; r < rows; ++r) {
       F peak = load(scores + r * kPage);
       for (int t = kWidth; t < kPage; t += kWidth) peak = max(peak, load(scores + r * kPage + t));
-      if (any_greater(peak, splat(state.top(r) + kHeadroom))) [[unlikely]] raise_top(r, max_lanes(peak));
+      if (any_greater(peak, splat(state.top(r) + kHeadroom))) [[unlikely]]
+        raise_top(r, max_lanes(peak));
     }
     for (int r = 0, rows = block_.rows; r < rows; ++r, scores += kPage) {
       const float top = state.top(r);

@@ -46,7 +46,8 @@ KVFOLD_INLINE I to_fp8(F x, Element element) {
   const uint32_t mantissa = element == Element::E4M3 ? 3 : 2, bias = element == Element::E4M3 ? 7 : 15;
   const uint32_t dropped = 23 - mantissa;
   const U magnitude = (U)abs(x);
-  const U normal = (magnitude - ((127 - bias) << 23) + ((1u << (dropped - 1)) - 1) + (magnitude >> dropped & 1)) >> dropped;
+  const U normal =
+      (magnitude - ((127 - bias) << 23) + ((1u << (dropped - 1)) - 1) + (magnitude >> dropped & 1)) >> dropped;
   // Adding a number whose last bit is worth one subnormal step makes the hardware do the rounding.
   const uint32_t anchor = (128 - bias + dropped) << 23;
   const U subnormal = (U)(abs(x) + std::bit_cast<float>(anchor)) - anchor;

@@ -57,11 +57,13 @@ void experts(Context& context, const Experts& op, int64_t rows) {
   for (int32_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < op.chosen.dim; ++i) {
       const int32_t expert = op.chosen.at(row)[i];
-      if (expert < 0 || expert >= op.gate.stack) throw Invalid("chosen names expert " + std::to_string(expert) + ", which does not exist");
+      if (expert < 0 || expert >= op.gate.stack)
+        throw Invalid("chosen names expert " + std::to_string(expert) + ", which does not exist");
       choices.push_back({expert, row, op.shares.at(row)[i]});
     }
   }
-  std::stable_sort(choices.begin(), choices.end(), [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
+  std::stable_sort(choices.begin(), choices.end(),
+                   [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
 
   const int64_t hidden = op.x.dim, inner = op.gate.rows, most = std::min<int64_t>(rows, 256);
   float* scratch = context.experts.get<float>(most * (hidden + inner));
@@ -73,7 +75,8 @@ void experts(Context& context, const Experts& op, int64_t rows) {
       std::copy_n(op.x.at(run[count].row), hidden, tokens.at(count));
     }
     const Weight gate = op.gate.matrix(run->expert), up = op.up.matrix(run->expert);
-    linear(context, {.x = tokens, .out = middle, .weights = {gate, up}, .weight_count = 2, .mode = Linear::Mode::Gated}, count);
+    linear(context, {.x = tokens, .out = middle, .weights = {gate, up}, .weight_count = 2, .mode = Linear::Mode::Gated},
+           count);
     linear(context, {.x = middle, .out = tokens, .weights = {op.down.matrix(run->expert)}}, count);
     for (int64_t i = 0; i < count; ++i) {
       float* out = op.out.at(run[i].row);

@@ -1,39 +1,37 @@
 // Linears: norm and quantize a block of tokens, multiply it by each pair of panels, and finish the outputs in place.
 
-KVFOLD_INLINE float inverse_rms(const float* x, int64_t count, float eps) {
-  F squares{};
-  for (int64_t i = 0; i < count; i += kWidth) {
-    const F value = load_some(x + i, count - i);
-    squares = fma(value, value, squares);
-  }
-  return 1 / std::sqrt(sum_lanes(squares) / static_cast<float>(count) + eps);
-}
+// What one task multiplies: two neighbouring panels of one weight or, when gated, the same panel of gate and up.
+struct LinearTask {
+  const Weight* weight;
+  const uint8_t* panels[2];
+  int64_t column, width;  // in the output
 
-KVFOLD_INLINE void quantize_activations(const F (&x)[kGroup / kWidth], ActivationGroup& group) {
-  F peak = abs(x[0]);
-  for (int v = 1; v < kGroup / kWidth; ++v) peak = max(peak, abs(x[v]));
-  const float top = std::max(max_lanes(peak), 1e-30f), inverse = 127 / top;
-  F total{};
-  for (int v = 0; v < kGroup / kWidth; ++v) {
-    const F levels = x[v] * inverse + 0x1.8p23f;  // rounded, with the code in the low byte
-    store_u8(group.codes + v * kWidth, (I)levels);
-    total += levels - 0x1.8p23f;
+  static int64_t count(const Linear& op) {
+    if (op.mode == Linear::Mode::Gated) return op.weights[0].panels();
+    int64_t tasks = 0;
+    for (int w = 0; w < op.weight_count; ++w) tasks += ceil_div(op.weights[w].panels(), 2);
+    return tasks;
   }
-  // A NaN or an infinity has no code, so it reaches the outputs through the scale.
-  const float sum = sum_lanes(total);
-  const int32_t whole = static_cast<int16_t>(round_to_int(splat(sum))[0]);
-  group.scale = top * (1.0f / 127) + sum * 0;
-  group.int4_start = -8 * whole;
-  group.int8_start = (kByteBias - 128) * whole;
-}
+
+  static LinearTask find(const Linear& op, int64_t task) {
+    const Weight* weight = op.weights;
+    if (op.mode == Linear::Mode::Gated) {
+      return {weight,
+              {weight[0].panel(task), weight[1].panel(task)},
+              task * kPanel,
+              std::min<int64_t>(kPanel, weight->rows - task * kPanel)};
+    }
+    int64_t base = 0;
+    for (; task >= ceil_div(weight->panels(), 2); base += weight->rows, ++weight) task -= ceil_div(weight->panels(), 2);
+    const int64_t row = task * kTileColumns, width = std::min<int64_t>(kTileColumns, weight->rows - row);
+    return {weight, {weight->panel(2 * task), weight->panel(2 * task + (width > kPanel))}, base + row, width};
+  }
+};
 
 class LinearJob {
  public:
   explicit LinearJob(const Linear& op) : op_(op), groups_(op.weights[0].groups()) {
-    for (int w = 0; w < op.weight_count; ++w) {
-      (is_integer(op.weights[w].element) ? integers_ : floats_) = true;
-      tasks_ += gated() ? (w == 0) * op.weights[w].panels() : ceil_div(op.weights[w].panels(), 2);
-    }
+    for (int w = 0; w < op.weight_count; ++w) (is_integer(op.weights[w].element) ? integers_ : floats_) = true;
   }
 
   // Tokens whose activations fill about a third of L2. Each such block reads the weights once.
@@ -41,9 +39,10 @@ class LinearJob {
     constexpr int64_t kBlockBytes = 320 << 10;
     return kLinearTokens * std::max<int64_t>(8, kBlockBytes / (kLinearTokens * bytes_per_token()));
   }
-  int64_t bytes_per_token() const { return groups_ * (integers_ * sizeof(ActivationGroup) + floats_ * kGroup * sizeof(float)); }
+  int64_t bytes_per_token() const {
+    return groups_ * (integers_ * sizeof(ActivationGroup) + floats_ * kGroup * sizeof(float));
+  }
   int64_t tiles() const { return ceil_div(count_, kLinearTokens); }
-  int64_t tasks() const { return tasks_; }
 
   void start_block(int64_t first, int64_t count, uint8_t* scratch) {
     first_ = first, count_ = count;
@@ -51,51 +50,26 @@ class LinearJob {
     codes_ = reinterpret_cast<ActivationGroup*>(numbers_ + floats_ * count * groups_ * kGroup);
   }
 
-  void prepare(int64_t tile) const {
-    const int64_t begin = tile * kLinearTokens, tokens = tile_tokens(begin), columns = op_.x.dim, groups = groups_;
-    const float *gain = op_.norm_gain, *scale = op_.input_scale;
-    for (int64_t t = 0; t < tokens; ++t) {
-      const float* row = op_.x.at(first_ + begin + t);
-      const float norm = gain ? inverse_rms(row, columns, op_.norm_eps) : 1;
-      ActivationGroup* codes = integers_ ? codes_ + begin * groups + t : nullptr;
-      float* numbers = floats_ ? numbers_ + (begin * groups + t) * kGroup : nullptr;
-      const auto one_group = [&](int64_t group, int64_t count) __attribute__((always_inline)) {
-        F x[kGroup / kWidth];
-        KVFOLD_UNROLL
-        for (int v = 0; v < kGroup / kWidth; ++v) {
-          const int64_t at = group * kGroup + std::min<int64_t>(v * kWidth, count), left = count - v * kWidth;
-          x[v] = load_some(row + at, left);
-          if (gain) x[v] = x[v] * norm * load_some(gain + at, left);
-          if (scale) x[v] *= load_some(scale + at, left);
-          if (numbers) store(numbers + group * tokens * kGroup + v * kWidth, x[v]);
-        }
-        if (codes) quantize_activations(x, codes[group * tokens]);
-      };
-      for (int64_t group = 0; group < columns / kGroup; ++group) one_group(group, kGroup);
-      if (columns % kGroup) one_group(groups - 1, columns % kGroup);
-    }
+  void prepare(int64_t token) const {
+    const int64_t begin = token - token % kLinearTokens, place = begin * groups_ + token - begin;
+    prepare_row(op_, first_ + token, integers_ ? codes_ + place : nullptr,
+                floats_ ? numbers_ + place * kGroup : nullptr, tile_tokens(begin));
   }
 
-  // A task is two neighbouring panels of one weight or, when gated, the same panel of gate and up.
-  void multiply(int64_t task, int64_t first_tile, int64_t end_tile) const {
+  void multiply(const LinearTask& task, const LinearTask& next, int64_t first_tile, int64_t end_tile) const {
     if (first_tile == end_tile) return;
-    const Weight* weight = op_.weights;
-    int64_t base = 0;  // the weight's first column in the output
-    for (; !gated() && task >= ceil_div(weight->panels(), 2); base += weight->rows, ++weight) {
-      task -= ceil_div(weight->panels(), 2);
-    }
-    const int64_t stride = gated() ? 1 : 2, panel = task * stride;
-    const uint8_t* second = gated() ? weight[1].panel(panel) : weight->panel(std::min(panel + 1, weight->panels() - 1));
-    PanelPair pair{{weight->panel(panel), second}, groups_, weight->scale_bytes(), stride * weight->panel_bytes(), 0};
-    const int64_t column = base + panel * kPanel, width = std::min(stride * kPanel, weight->rows - panel * kPanel);
-
+    const Weight* weight = task.weight;
+    const int64_t column = task.column, width = task.width;
+    PanelPair pair{{task.panels[0], task.panels[1]}, groups_, weight->scale_bytes(),
+                   {next.panels[0], next.panels[1]}, 0,       0};
     with_weight_element(weight->element, [&](auto element) {
       constexpr Element E = element.value;
-      const int64_t share = weight->panel_bytes() / (end_tile - first_tile);
-      pair.pace = ceil_div(share, groups_ * prefetches_per_group(E));
+      const int64_t prefetches = groups_ * prefetches_per_group(E);
+      pair.pace = std::min<int64_t>(kLine, ceil_div(next.weight->panel_bytes(), prefetches * (end_tile - first_tile)));
       for (int64_t begin = first_tile * kLinearTokens; begin < end_tile * kLinearTokens; begin += kLinearTokens) {
         for (int64_t t = 0; t < tile_tokens(begin); ++t) {
-          for (int64_t i = 0; i < width; i += kPanel) __builtin_prefetch(op_.out.at(first_ + begin + t) + column + i, 1);
+          for (int64_t i = 0; i < width; i += kPanel)
+            __builtin_prefetch(op_.out.at(first_ + begin + t) + column + i, 1);
         }
         alignas(kLine) TileSums sums;
         with_constant<kLinearTokens>(tile_tokens(begin), [&](auto tokens) {
@@ -105,7 +79,7 @@ class LinearJob {
           }
         });
         finish(sums, begin, column, width);
-        pair.ahead += share;
+        pair.fetched += pair.pace * prefetches;
       }
     });
   }
@@ -134,28 +108,40 @@ class LinearJob {
   }
 
   const Linear& op_;
-  int64_t groups_, tasks_ = 0;
+  int64_t groups_;
   bool integers_ = false, floats_ = false;
   int64_t first_ = 0, count_ = 0;
   float* numbers_ = nullptr;
   ActivationGroup* codes_ = nullptr;
 };
 
-void linear(Context& context, const Linear& op, int64_t rows) {
+// Each thread ends by prefetching its first panels of `following`, so that memory stays busy between the two.
+void linear(Context& context, const Linear& op, int64_t rows, const Linear* following = nullptr) {
   if (rows == 0) return;
   LinearJob job(op);
+  ThreadPool& pool = context.pool;
+  const int64_t tasks = LinearTask::count(op);
   // A long run of tokens is cut into lots. A thread then works on its own tokens, which stay in its cache from one
   // stage to the next. A short run is one lot, so that the weights are read once.
-  const int64_t lots = std::clamp<int64_t>(rows / (8 * kLinearTokens), 1, context.pool.size());
+  const int64_t lots = std::clamp<int64_t>(rows / (8 * kLinearTokens), 1, pool.size());
   const int64_t block = round_up(ceil_div(rows, ceil_div(rows, lots * job.block_tokens())), kLinearTokens);
   uint8_t* scratch = context.shared.get<uint8_t>(block * job.bytes_per_token());
   for (int64_t first = 0; first < rows; first += block) {
     if (first > 0) context.checkpoint();
-    job.start_block(first, std::min(block, rows - first), scratch);
-    context.pool.run(job.tiles(), [&](int64_t tile, int) { job.prepare(tile); });
-    context.pool.run(lots * job.tasks(), [&](int64_t task, int) {
-      const int64_t lot = task / job.tasks();
-      job.multiply(task % job.tasks(), ceil_div(job.tiles() * lot, lots), ceil_div(job.tiles() * (lot + 1), lots));
+    const int64_t count = std::min(block, rows - first), run = count > 4 * kLinearTokens ? kLinearTokens : 2;
+    job.start_block(first, count, scratch);
+    pool.run(ceil_div(count, run), [&](int64_t task, int) {
+      for (int64_t token = task * run; token < std::min(count, (task + 1) * run); ++token) job.prepare(token);
+    });
+    pool.run(lots * tasks, [&](int64_t index, int thread) {
+      const int64_t lot = index / tasks, task = index % tasks;
+      const bool last = following && index + 1 == pool.first_task(lots * tasks, thread + 1);
+      const int64_t later_tasks = last ? LinearTask::count(*following) : 0;
+      const LinearTask next =
+          last ? LinearTask::find(*following, pool.first_task(lots * later_tasks, thread) % later_tasks)
+               : LinearTask::find(op, std::min(task + 1, tasks - 1));
+      job.multiply(LinearTask::find(op, task), next, ceil_div(job.tiles() * lot, lots),
+                   ceil_div(job.tiles() * (lot + 1), lots));
     });
   }
 }
@@ -172,9 +158,12 @@ void head_linear(Context& context, const HeadLinear& op, int64_t rows) {
     const Linear one = of_head(head);
     LinearJob job(one);
     for (int64_t first = 0; first < rows; first += block) {
-      job.start_block(first, std::min(block, rows - first), scratch.at(thread));
-      for (int64_t tile = 0; tile < job.tiles(); ++tile) job.prepare(tile);
-      for (int64_t task = 0; task < job.tasks(); ++task) job.multiply(task, 0, job.tiles());
+      const int64_t count = std::min(block, rows - first), tasks = LinearTask::count(one);
+      job.start_block(first, count, scratch.at(thread));
+      for (int64_t token = 0; token < count; ++token) job.prepare(token);
+      for (int64_t task = 0; task < tasks; ++task) {
+        job.multiply(LinearTask::find(one, task), LinearTask::find(one, std::min(task + 1, tasks - 1)), 0, job.tiles());
+      }
     }
   });
 }

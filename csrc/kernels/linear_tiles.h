@@ -10,20 +10,14 @@
 constexpr int kTileColumns = 2 * kPanel;
 using TileSums = float[kLinearTokens][kTileColumns];
 
-// One token's activations for one group of columns. A tile of T tokens stores them as [group][T].
-struct alignas(16) ActivationGroup {
-  int8_t codes[kGroup];
-  float scale;
-  int32_t int4_start, int8_start;  // what the sums start from, to cancel the bias of the weights' codes
-};
-
 struct PanelPair {
   const uint8_t* panels[2];
   int64_t groups, scale_bytes;
   // While a pair is multiplied, the next is prefetched at an even pace, each tile of tokens taking its share. Bursts
   // would stall on the queue of misses, and then leave memory idle.
-  int64_t ahead;  // bytes from each panel to where this tile's share starts
-  int64_t pace;   // bytes from one prefetch to the next
+  const uint8_t* next[2];
+  int64_t fetched;  // bytes of each next panel that earlier tiles have asked for
+  int64_t pace;     // bytes from one prefetch to the next
 };
 
 constexpr int prefetches_per_group(Element e) { return kPanel * kGroup * bits(e) / 8 / kLine + is_scaled(e); }
@@ -39,7 +33,7 @@ struct TileCursor {
   KVFOLD_INLINE TileCursor(const PanelPair& pair, int first) : pace(pair.pace) {
     for (int p = 0; p < kPanels; ++p) {
       const uint8_t* panel = pair.panels[first / kPanel + p];
-      fetching[p] = reinterpret_cast<uintptr_t>(panel) + pair.ahead;
+      fetching[p] = reinterpret_cast<uintptr_t>(pair.next[first / kPanel + p]) + pair.fetched;
       scales[p] = panel + first % kPanel * 2;
       codes[p] = panel + pair.scale_bytes + first % kPanel * (kStep / kPanel);
     }
@@ -77,7 +71,8 @@ KVFOLD_INLINE void store_tile(const F (&sums)[T][kLinearVectors], int first, Til
 
 // The integer sums of one group.
 template <Element E, int T>
-KVFOLD_INLINE void multiply_group(const TileCursor<E>& weights, const ActivationGroup* x, I (&dots)[T][kLinearVectors]) {
+KVFOLD_INLINE void multiply_group(const TileCursor<E>& weights, const ActivationGroup* x,
+                                  I (&dots)[T][kLinearVectors]) {
   constexpr int V = kLinearVectors;
   constexpr bool kNibbles = E == Element::Int4, kStartLate = kNibbles ? kNarrowSums : kByteBias == 128;
   KVFOLD_UNROLL
@@ -141,8 +136,7 @@ __attribute__((noinline)) void float_tile(const PanelPair& pair, int first, cons
       KVFOLD_UNROLL
       for (int v = 0; v < kLinearVectors; ++v) scales[v] = weights.scale(v) * load_gain(E);
     }
-    _Pragma("GCC unroll 2")
-    for (int step = 0; step < kGroup; ++step) {
+    _Pragma("GCC unroll 2") for (int step = 0; step < kGroup; ++step) {
       KVFOLD_UNROLL
       for (int v = 0; v < kLinearVectors; ++v) {
         F numbers = load_floats<E>(weights.at(v, step));

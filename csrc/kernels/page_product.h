@@ -52,7 +52,7 @@ struct Product {
   const uint8_t* codes;
   int depth, lanes;
   int needed_lanes;  // those after them may be left as they are
-  int64_t ahead;  // bytes from these codes to the next page's, to prefetch
+  int64_t ahead;     // bytes from these codes to the next page's, to prefetch
 
   const uint8_t* operands;  // [row] folded rows, as bytes for integer codes and as floats for others
   int64_t operand_stride;
@@ -73,7 +73,8 @@ KVFOLD_INLINE void integer_step(const uint8_t* codes, const uint8_t* const (&ope
       for (int v = 0; v < V; ++v) {
         const I both = load<I>(codes + v * sizeof(I)), low = low_nibbles(both), high = high_nibbles(both);
         KVFOLD_UNROLL
-        for (int r = 0; r < R; ++r) sums[r][v] += widen(multiply(multiply(I{}, low, operands[r] + d), high, operands[r] + d + 4));
+        for (int r = 0; r < R; ++r)
+          sums[r][v] += widen(multiply(multiply(I{}, low, operands[r] + d), high, operands[r] + d + 4));
       }
     } else {
       KVFOLD_UNROLL
@@ -211,7 +212,8 @@ void transpose_floats(const uint8_t* codes, int channels, int tokens, uint8_t* o
         } else {
           using Words = uint64_t __attribute__((vector_size(16)));
           const Sixteen bytes = (Sixteen)Words{load<uint64_t>(source), 0};
-          block[i] = (Eight)__builtin_shufflevector(Sixteen{}, bytes, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+          block[i] =
+              (Eight)__builtin_shufflevector(Sixteen{}, bytes, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
           if constexpr (E == Element::E4M3) block[i] = (block[i] & 0x8000) | (block[i] >> 1 & 0x3F80);
         }
       }

@@ -29,12 +29,14 @@ void hadamard(float* x, int count, int block) {
 
 void append_part(const Part& part, bool per_channel, int rotation, const float* x, int dim, uint8_t* page, int token) {
   const int padded = per_channel ? part.depth : part.lanes;
+  uint16_t* codes = reinterpret_cast<uint16_t*>(page + part.start);
+  // Each channel is in a cache line of its own. Stores would wait for those lines a few at a time.
+  for (int c = 0; per_channel && c < padded; ++c) __builtin_prefetch(codes + c * kPage + token, 1);
   alignas(kLine) float numbers[kMaxHeadDim];
   for (int c = 0; c < padded; c += kWidth) {
     store(numbers + c, clamp(load_some(x + std::min(c, dim), dim - c), -kF16Max, kF16Max));
   }
   hadamard(numbers, padded, rotation);
-  uint16_t* codes = reinterpret_cast<uint16_t*>(page + part.start);
   for (int c = 0; c < padded; c += kWidth) {
     uint16_t halves[kWidth];
     store_f16(per_channel ? halves : codes + token * padded + c, clamp(load(numbers + c), -kF16Max, kF16Max));
@@ -47,7 +49,8 @@ void append(const Append& op, const Batch& batch, int64_t row) {
   for (int64_t head = 0; slot >= 0 && head < batch.kv_heads; ++head) {
     uint8_t* page = batch.open.page(slot / kPage, op.place.layer, head);
     append_part(batch.open.keys, true, 1, op.keys.at(row, head), batch.key_dim, page, slot % kPage);
-    append_part(batch.open.values, batch.latent, batch.hadamard_block, op.values.at(row, head), batch.value_dim, page, slot % kPage);
+    append_part(batch.open.values, batch.latent, batch.hadamard_block, op.values.at(row, head), batch.value_dim, page,
+                slot % kPage);
   }
 }
 
@@ -95,6 +98,7 @@ void seal(Context& context, const Seal& op, const Batch& batch) {
     const uint8_t* open = batch.open.page(slots[0], op.place.layer, task % batch.kv_heads);
     uint8_t* packed = batch.packed.page(slots[1], op.place.layer, task % batch.kv_heads);
     seal_part(batch.packed.keys, true, reinterpret_cast<const uint16_t*>(open + batch.open.keys.start), packed);
-    seal_part(batch.packed.values, batch.latent, reinterpret_cast<const uint16_t*>(open + batch.open.values.start), packed);
+    seal_part(batch.packed.values, batch.latent, reinterpret_cast<const uint16_t*>(open + batch.open.values.start),
+              packed);
   });
 }

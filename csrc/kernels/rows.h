@@ -6,7 +6,8 @@ void norm(const Norm& op, int64_t row) {
     const float* x = op.x.at(row, head);
     const float factor = inverse_rms(x, dim, op.eps);
     for (int64_t i = 0; i < dim; i += kWidth) {
-      store_some(op.out.at(row, head) + i, load_some(x + i, dim - i) * factor * load_some(op.gain + i, dim - i), dim - i);
+      store_some(op.out.at(row, head) + i, load_some(x + i, dim - i) * factor * load_some(op.gain + i, dim - i),
+                 dim - i);
     }
   }
 }

@@ -115,7 +115,8 @@ void dequantize_row(const Weight& weight, int64_t row, float* out) {
       Group group;
       transfer<E, false>(weight, row, index, group);
       const float scale = is_scaled(E) ? from_f16(group.scale) * load_gain(E) : 1;
-      for (int64_t i = 0, column = index * kGroup; i < kGroup && column < weight.columns; i += kWidth, column += kWidth) {
+      for (int64_t i = 0, column = index * kGroup; i < kGroup && column < weight.columns;
+           i += kWidth, column += kWidth) {
         F levels;
         if constexpr (is_integer(E)) levels = to_float(load_u8(group.codes + i) - (1 << (bits(E) - 1)));
         else levels = load_floats<E>(group.codes + i * bits(E) / 8);
@@ -150,7 +151,6 @@ void write_rows(Context& context, const Weight& weight, int64_t start, const Row
 }
 
 void read_rows(Context& context, const Weight& weight, int64_t start, const RowBlock& block) {
-  for_block_rows(context, weight, block, [&](auto element, int64_t row) {
-    read_codes<element.value>(weight, start + row, block, row);
-  });
+  for_block_rows(context, weight, block,
+                 [&](auto element, int64_t row) { read_codes<element.value>(weight, start + row, block, row); });
 }

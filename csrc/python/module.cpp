@@ -66,12 +66,14 @@ class Program {
       : machine_(machine), instructions_(std::move(instructions)), recording_(instructions_) {}
 
   void run(int64_t rows, const nb::sequence& sources) {
-    require(rows >= 0 && rows <= recording_.capacity, "cannot run ", rows, " rows: a buffer has only ", recording_.capacity);
+    require(rows >= 0 && rows <= recording_.capacity, "cannot run ", rows, " rows: a buffer has only ",
+            recording_.capacity);
     const nb::tuple held(sources);
     std::vector<Batch> batches;
     for (nb::handle source : held) batches.push_back(read_batch(source));
     check_run(recording_.stages, rows, batches);
-    machine_.run([&](const Kernels& kernels, Context& context) { kernels.run(context, recording_.stages, rows, batches); });
+    machine_.run(
+        [&](const Kernels& kernels, Context& context) { kernels.run(context, recording_.stages, rows, batches); });
   }
 
  private:
@@ -81,17 +83,21 @@ class Program {
 };
 
 template <bool kWrite>
-void move_rows(Machine& machine, nb::handle source, int64_t index, int64_t start, nb::handle element, nb::handle bytes, nb::handle scales) {
+void move_rows(Machine& machine, nb::handle source, int64_t index, int64_t start, nb::handle element, nb::handle bytes,
+               nb::handle scales) {
   const Weight weight = read_weight(source);
   RowBlock block{read_element(element)};
   const bool scaled = is_scaled(block.element);
   require(block.element == weight.element || (kWrite && !scaled), "the rows and the weight are in different formats");
   const int64_t row_bytes = (scaled ? weight.groups() * kGroup : weight.columns) * bits(block.element) / 8;
   block.codes = Tensor(bytes, "the rows' bytes", "uint8", {kAny, row_bytes}).buffer<uint8_t>();
-  if (scaled) block.scales = Tensor(scales, "scales", "float16", {block.codes.rows, weight.groups()}).buffer<uint16_t>();
+  if (scaled)
+    block.scales = Tensor(scales, "scales", "float16", {block.codes.rows, weight.groups()}).buffer<uint16_t>();
   require(start % kPanel == 0, "rows must start on a multiple of ", kPanel, ", not ", start);
-  require(index >= 0 && index < weight.stack, "index ", index, " is not among the weight's ", weight.stack, " matrices");
-  require(start >= 0 && start <= weight.rows - block.codes.rows, block.codes.rows, " rows from ", start, " do not fit in ", weight.rows);
+  require(index >= 0 && index < weight.stack, "index ", index, " is not among the weight's ", weight.stack,
+          " matrices");
+  require(start >= 0 && start <= weight.rows - block.codes.rows, block.codes.rows, " rows from ", start,
+          " do not fit in ", weight.rows);
   machine.run([&](const Kernels& kernels, Context& context) {
     (kWrite ? kernels.write_rows : kernels.read_rows)(context, weight.matrix(index), start, block);
   });

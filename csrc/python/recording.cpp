@@ -16,7 +16,8 @@ class Fields {
   template <class T>
   T get(const char* name) const {
     T value{};
-    require(!has(name) || nb::try_cast(instruction_.attr(name), value), name, " has the wrong type, or is out of range");
+    require(!has(name) || nb::try_cast(instruction_.attr(name), value), name,
+            " has the wrong type, or is out of range");
     return value;
   }
 
@@ -67,7 +68,8 @@ Linear read_linear(const Fields& f) {
   require(mode == "store" || mode == "add" || mode == "gated", "unknown mode ", mode);
   op.mode = mode == "store" ? Linear::Mode::Store : mode == "add" ? Linear::Mode::Add : Linear::Mode::Gated;
   const bool gated = op.mode == Linear::Mode::Gated;
-  require(!gated || (op.weight_count == 2 && alike(op.weights[0], op.weights[1])), "gated weights must be two of one shape and format");
+  require(!gated || (op.weight_count == 2 && alike(op.weights[0], op.weights[1])),
+          "gated weights must be two of one shape and format");
   op.out = f.rows("out", {kAny, gated ? outputs / 2 : outputs});
   op.bias = f.optional("bias", outputs);
   op.norm_gain = f.optional("norm_gain", op.x.dim);
@@ -83,7 +85,8 @@ HeadLinear read_head_linear(const Fields& f) {
 
 Angles read_angles(const Fields& f) {
   const Floats cos = f.rows("cos", {kAny, kAny});
-  return {f.rows<int32_t>("positions", {kAny}), cos, f.rows("sin", {kAny, cos.dim}), f.vector("frequencies", cos.dim), f.get<float>("gain")};
+  return {f.rows<int32_t>("positions", {kAny}), cos, f.rows("sin", {kAny, cos.dim}), f.vector("frequencies", cos.dim),
+          f.get<float>("gain")};
 }
 
 Rope read_rope(const Fields& f) {
@@ -115,11 +118,13 @@ Route read_route(const Fields& f) {
   const std::string scoring = f.get<std::string>("scoring");
   require(scoring == "softmax" || scoring == "sigmoid", "unknown scoring ", scoring);
   op.sigmoid = scoring == "sigmoid", op.normalize = f.get<bool>("normalize"), op.scale = f.get<float>("scale");
-  op.groups = f.get<int64_t>("groups"), op.top_groups = f.get<int64_t>("top_groups"), op.group_experts = f.get<int64_t>("group_experts");
+  op.groups = f.get<int64_t>("groups"), op.top_groups = f.get<int64_t>("top_groups"),
+  op.group_experts = f.get<int64_t>("group_experts");
   require(experts <= Route::kMaxExperts, "logits has ", experts, " experts, over the limit of ", Route::kMaxExperts);
   require(op.groups > 0 && experts % op.groups == 0, experts, " experts do not divide into ", op.groups, " groups");
   require(op.top_groups > 0 && op.top_groups <= op.groups, "top_groups must be from 1 to ", op.groups);
-  require(op.group_experts > 0 && op.group_experts <= experts / op.groups, "group_experts must be from 1 to ", experts / op.groups);
+  require(op.group_experts > 0 && op.group_experts <= experts / op.groups, "group_experts must be from 1 to ",
+          experts / op.groups);
   require(op.chosen.dim <= experts / op.groups * op.top_groups, "chosen asks for more experts than are eligible");
   return op;
 }
@@ -127,10 +132,16 @@ Route read_route(const Fields& f) {
 Experts read_experts(const Fields& f) {
   const Weight gate = read_weight(f["gate"]), up = read_weight(f["up"]), down = read_weight(f["down"]);
   require(alike(gate, up), "gate and up must have one shape and format");
-  require(down.stack == gate.stack && down.rows == gate.columns && down.columns == gate.rows, "down must have gate's shape, transposed");
+  require(down.stack == gate.stack && down.rows == gate.columns && down.columns == gate.rows,
+          "down must have gate's shape, transposed");
   const Floats shares = f.rows("shares", {kAny, kAny});
-  return {f.rows("x", {kAny, gate.columns}), shares, f.rows("out", {kAny, gate.columns}),
-          f.rows<int32_t>("chosen", {kAny, shares.dim}), gate, up, down};
+  return {f.rows("x", {kAny, gate.columns}),
+          shares,
+          f.rows("out", {kAny, gate.columns}),
+          f.rows<int32_t>("chosen", {kAny, shares.dim}),
+          gate,
+          up,
+          down};
 }
 
 }  // namespace
@@ -147,7 +158,8 @@ Recording::Recording(const nb::tuple& instructions) {
     else if (kind == "Norm") fuse(read_norm(f));
     else if (kind == "Angles") fuse(read_angles(f));
     else if (kind == "Rope") fuse(read_rope(f));
-    else if (kind == "Append") fuse(Append{f.place(), f.rows("keys", {kAny, kAny, kAny}), f.rows("values", {kAny, kAny, kAny})});
+    else if (kind == "Append")
+      fuse(Append{f.place(), f.rows("keys", {kAny, kAny, kAny}), f.rows("values", {kAny, kAny, kAny})});
     else if (kind == "Route") fuse(read_route(f));
     else if (kind == "Linear") stages.emplace_back(read_linear(f));
     else if (kind == "HeadLinear") stages.emplace_back(read_head_linear(f));

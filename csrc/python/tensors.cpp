@@ -34,7 +34,8 @@ Slots read_slots(nb::handle pages, const char* name, Element key, Element value,
   const Tensor tensor(pages.attr(name), name, "uint8", {kAny, batch.layers, batch.kv_heads, slots.values.end()});
   slots.data = static_cast<uint8_t*>(tensor.data), slots.count = tensor.shape[0];
   slots.slot_stride = tensor.strides[0], slots.layer_stride = tensor.strides[1], slots.head_stride = tensor.strides[2];
-  const int64_t addresses = reinterpret_cast<intptr_t>(slots.data) | slots.slot_stride | slots.layer_stride | slots.head_stride;
+  const int64_t addresses =
+      reinterpret_cast<intptr_t>(slots.data) | slots.slot_stride | slots.layer_stride | slots.head_stride;
   require(slots.count == 0 || addresses % 2 == 0, name, " pages must lie at even addresses");
   batch.layers = tensor.shape[1], batch.kv_heads = tensor.shape[2];
   return slots;
@@ -49,7 +50,8 @@ bool has_dtype(nb::handle tensor, const char* dtype) {
 
 Tensor::Tensor(nb::handle tensor, const char* name, const char* dtype, std::initializer_list<int64_t> sizes)
     : rank(sizes.size()) {
-  require(has_dtype(tensor, dtype) && nb::cast<bool>(tensor.attr("is_cpu")), name, " must be a ", dtype, " tensor on the CPU");
+  require(has_dtype(tensor, dtype) && nb::cast<bool>(tensor.attr("is_cpu")), name, " must be a ", dtype,
+          " tensor on the CPU");
   const nb::object found_shape = tensor.attr("shape"), found_strides = tensor.attr("stride")();
   require(nb::len(found_shape) == rank, name, " must have ", rank, " axes, not ", nb::len(found_shape));
   bool empty = false;
@@ -78,15 +80,16 @@ Weight read_weight(nb::handle source) {
           "a weight cannot have ", weight.rows, " rows and ", weight.columns, " columns");
   const Tensor data(source.attr("data"), "a weight's data", "uint8", {kAny, weight.matrix_bytes()});
   weight.stack = data.shape[0], weight.data = static_cast<uint8_t*>(data.data);
-  require(weight.stack == 1 || (weight.stack > 1 && data.strides[0] == data.shape[1]), "a weight's data must be contiguous");
+  require(weight.stack == 1 || (weight.stack > 1 && data.strides[0] == data.shape[1]),
+          "a weight's data must be contiguous");
   return weight;
 }
 
 Batch read_batch(nb::handle source) {
   const nb::object pages = source.attr("pages"), layout = pages.attr("layout"), format = layout.attr("format");
   const int64_t key_dim = integer(layout, "key_dim"), value_dim = integer(layout, "value_dim");
-  require(std::min(key_dim, value_dim) > 0 && std::max(key_dim, value_dim) <= kMaxHeadDim, "head sizes must be from 1 to ",
-          kMaxHeadDim, ", not ", key_dim, " and ", value_dim);
+  require(std::min(key_dim, value_dim) > 0 && std::max(key_dim, value_dim) <= kMaxHeadDim,
+          "head sizes must be from 1 to ", kMaxHeadDim, ", not ", key_dim, " and ", value_dim);
   Batch batch{.layers = kAny, .kv_heads = kAny, .key_dim = int(key_dim), .value_dim = int(value_dim)};
   batch.latent = nb::cast<bool>(layout.attr("latent"));
   const int64_t block = integer(layout, "hadamard_block");

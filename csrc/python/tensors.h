@@ -21,7 +21,8 @@ struct Tensor {
   template <class T>
   Buffer<T> buffer() const {
     const bool headed = rank == 3;
-    return {static_cast<T*>(data), shape[0], headed ? shape[1] : 1, rank > 1 ? shape[rank - 1] : 1, strides[0], headed ? strides[1] : 0};
+    return {static_cast<T*>(data),          shape[0],   headed ? shape[1] : 1,
+            rank > 1 ? shape[rank - 1] : 1, strides[0], headed ? strides[1] : 0};
   }
 
   void* data;

@@ -3,6 +3,7 @@
 using U = uint32_t __attribute__((vector_size(sizeof(I))));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kRounder = 0x1.8p23f;  // adding it to a small number leaves the nearest integer in the low bits
 constexpr float kLog2e = std::numbers::log2e_v<float>;
 
 template <class T = F>
@@ -19,14 +20,16 @@ KVFOLD_INLINE void store(void* p, T x) {
 
 // At most `count` floats, with zeros for the rest.
 KVFOLD_INLINE F load_some(const float* p, int64_t count) {
-  if (count >= kWidth) [[likely]] return load(p);
+  if (count >= kWidth) [[likely]]
+    return load(p);
   float lanes[kWidth] = {};
   if (count > 0) std::memcpy(lanes, p, count * sizeof(float));
   return load(lanes);
 }
 
 KVFOLD_INLINE void store_some(float* p, F x, int64_t count) {
-  if (count >= kWidth) [[likely]] return store(p, x);
+  if (count >= kWidth) [[likely]]
+    return store(p, x);
   float lanes[kWidth];
   store(lanes, x);
   if (count > 0) std::memcpy(p, lanes, count * sizeof(float));
@@ -63,8 +66,12 @@ KVFOLD_INLINE F reduce_four(const F (&x)[4], const Combine& combine, std::intege
 
 constexpr std::make_integer_sequence<int, kWidth> kEveryLane;
 
-KVFOLD_INLINE F sum_four(const F (&x)[4]) { return reduce_four(x, [](F a, F b) { return a + b; }, kEveryLane); }
-KVFOLD_INLINE F max_four(const F (&x)[4]) { return reduce_four(x, [](F a, F b) { return max(a, b); }, kEveryLane); }
+KVFOLD_INLINE F sum_four(const F (&x)[4]) {
+  return reduce_four(x, [](F a, F b) { return a + b; }, kEveryLane);
+}
+KVFOLD_INLINE F max_four(const F (&x)[4]) {
+  return reduce_four(x, [](F a, F b) { return max(a, b); }, kEveryLane);
+}
 KVFOLD_INLINE void store_four(float* p, F x) { std::memcpy(p, &x, 4 * sizeof(float)); }
 
 // 2^x for x below 127, by a Taylor series about the nearest integer: within 2e-7 at degree 6, and 6e-5 at degree 4.
@@ -72,8 +79,8 @@ KVFOLD_INLINE void store_four(float* p, F x) { std::memcpy(p, &x, 4 * sizeof(flo
 template <int kDegree = 6>
 KVFOLD_INLINE F exp2(F x) {
   constexpr float kSeries[] = {1.0f, 0.69314718f, 0.24022651f, 0.05550411f, 0.00961813f, 0.00133336f, 0.00015404f};
-  const F shifted = x + 0x1.8p23f;  // the nearest integer is now in the low bits
-  const F fraction = x - (shifted - 0x1.8p23f);
+  const F shifted = x + kRounder;
+  const F fraction = x - (shifted - kRounder);
   F power = splat(kSeries[kDegree]);
   KVFOLD_UNROLL
   for (int term = kDegree - 1; term >= 0; --term) power = fma(power, fraction, splat(kSeries[term]));
@@ -85,7 +92,8 @@ KVFOLD_INLINE F sigmoid(F x) { return x < -80.0f ? F{} : 1.0f / (1.0f + exp2(x *
 KVFOLD_INLINE F tanh(F x) {
   // Near zero the closed form cancels, and softcap multiplies its error by the cap.
   const F square = x * x;
-  const F series = x * fma(square, fma(square, fma(square, splat(-17 / 315.f), splat(2 / 15.f)), splat(-1 / 3.f)), splat(1));
+  const F series =
+      x * fma(square, fma(square, fma(square, splat(-17 / 315.f), splat(2 / 15.f)), splat(-1 / 3.f)), splat(1));
   return abs(x) < 0.2f ? series : fma(sigmoid(x + x), splat(2), splat(-1));
 }
 

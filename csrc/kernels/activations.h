@@ -1,0 +1,78 @@
+// A token's activations on their way into a linear: normed, scaled, and rounded to int8 in groups.
+
+KVFOLD_INLINE float inverse_rms(const float* x, int64_t count, float eps) {
+  F even{}, odd{};
+  for (int64_t i = 0; i < count; i += 2 * kWidth) {
+    const F first = load_some(x + i, count - i),
+            second = load_some(x + std::min(i + kWidth, count), count - i - kWidth);
+    even = fma(first, first, even), odd = fma(second, second, odd);
+  }
+  return 1 / std::sqrt(sum_lanes(even + odd) / static_cast<float>(count) + eps);
+}
+
+// One token's activations for one group of columns. A tile of T tokens stores them as [group][T].
+struct alignas(16) ActivationGroup {
+  int8_t codes[kGroup];
+  float scale;
+  int32_t int4_start, int8_start;  // what the sums start from, to cancel the bias of the weights' codes
+};
+
+constexpr int kGroupVectors = kGroup / kWidth;
+
+// Four groups at once, which share the reductions across lanes and the division. Only `count` of them are stored.
+KVFOLD_INLINE void quantize_groups(const F (&x)[4][kGroupVectors], int64_t count, ActivationGroup* out,
+                                   int64_t stride) {
+  F peaks[4], totals[4] = {};
+  KVFOLD_UNROLL
+  for (int g = 0; g < 4; ++g) {
+    peaks[g] = abs(x[g][0]);
+    for (int v = 1; v < kGroupVectors; ++v) peaks[g] = max(peaks[g], abs(x[g][v]));
+  }
+  const F tops = max(splat(1e-30f), max_four(peaks)), inverses = 127 / tops;
+  KVFOLD_UNROLL
+  for (int g = 0; g < 4; ++g) {
+    for (int v = 0; v < kGroupVectors && g < count; ++v) {
+      const F levels = fma(x[g][v], splat(inverses[g]), splat(kRounder));
+      store_u8(out[g * stride].codes + v * kWidth, (I)levels);
+      totals[g] += levels - kRounder;
+    }
+  }
+  // A NaN or an infinity has no code, so it reaches the outputs through the scale.
+  const F sums = sum_four(totals), scales = fma(sums, F{}, tops * (1.0f / 127));
+  const I wholes = round_to_int(sums);
+  KVFOLD_UNROLL
+  for (int g = 0; g < 4; ++g) {
+    if (g >= count) break;
+    const int32_t whole = static_cast<int16_t>(wholes[g]);
+    out[g * stride].scale = scales[g];
+    out[g * stride].int4_start = -8 * whole;
+    out[g * stride].int8_start = (kByteBias - 128) * whole;
+  }
+}
+
+// Writes a row's groups `stride` apart: as codes, as floats, or both.
+void prepare_row(const Linear& op, int64_t row, ActivationGroup* codes, float* numbers, int64_t stride) {
+  const float *source = op.x.at(row), *gain = op.norm_gain, *scale = op.input_scale;
+  const int64_t columns = op.x.dim;
+  const float norm = gain ? inverse_rms(source, columns, op.norm_eps) : 1;
+  const auto four_groups = [&](int64_t first, int64_t count) __attribute__((always_inline)) {
+    F x[4][kGroupVectors] = {};
+    KVFOLD_UNROLL
+    for (int g = 0; g < 4; ++g) {
+      if (g * kGroup >= count) break;
+      KVFOLD_UNROLL
+      for (int v = 0; v < kGroupVectors; ++v) {
+        const int64_t offset = g * kGroup + v * kWidth, at = first * kGroup + std::min(offset, count),
+                      left = count - offset;
+        x[g][v] = load_some(source + at, left);
+        if (gain) x[g][v] = x[g][v] * norm * load_some(gain + at, left);
+        if (scale) x[g][v] *= load_some(scale + at, left);
+        if (numbers) store(numbers + (first + g) * stride * kGroup + v * kWidth, x[g][v]);
+      }
+    }
+    if (codes) quantize_groups(x, ceil_div(count, kGroup), codes + first * stride, stride);
+  };
+  int64_t group = 0;
+  for (; (group + 4) * kGroup <= columns; group += 4) four_groups(group, 4 * kGroup);
+  if (group * kGroup < columns) four_groups(group, columns - group * kGroup);
+}
