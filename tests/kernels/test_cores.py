@@ -1,0 +1,27 @@
+import pytest
+
+cores = pytest.importorskip("kvfold.kernels.cpu.cores", exc_type=ImportError)  # `make gpu-check` has no extension
+
+PAIRED = {f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "files", "expected"),
+    [
+        (range(8), {}, 8),
+        (range(8), PAIRED, 4),
+        ([0, 4, 5], PAIRED, 2),
+        (range(8), {"fs/cgroup/cpu.max": "max 100000"}, 8),
+        (range(8), {"fs/cgroup/cpu.max": "250000 100000"}, 2),
+        (range(8), {"fs/cgroup/cpu.max": "50000 100000"}, 1),
+        (range(8), {"fs/cgroup/jobs/cpu.max": "300000 100000", "fs/cgroup/jobs/ours/cpu.max": "max 100000"}, 3),
+        (range(8), {"fs/cgroup/other/cpu.max": "100000 100000"}, 8),
+        (range(8), {"fs/cgroup/cpu/cpu.cfs_quota_us": "500000", "fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 5),
+        (range(8), {"fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_threads_follow_affinity_topology_and_quota(tmp_path, cpus, files, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores.usable_cores(set(cpus), tmp_path, "1:cpu:/\n0::/jobs/ours") == expected
