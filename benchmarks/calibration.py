@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from kvfold.cli.text import read_text
 from kvfold.formats.catalog import Element
 from kvfold.formats.weights import quantize
-from kvfold.models.calibration import SKIPPED
+from kvfold.models.calibration import input_squares
 from kvfold.models.inventory import Role
 from kvfold.models.rounding import Calibrated
 
@@ -32,7 +32,7 @@ def sample_inputs(model: torch.nn.Module, linears: dict[str, Conv1D]) -> dict[st
     rms = {}
     hooks = [
         linear.register_forward_pre_hook(
-            lambda _, inputs, name=name: rms.update({name: inputs[0][:, SKIPPED:].square().mean((0, 1)).sqrt()})
+            lambda _, inputs, name=name: rms.update({name: (sum(map(input_squares, inputs[0])) / 2048).sqrt()})
         )
         for name, linear in linears.items()
     ]

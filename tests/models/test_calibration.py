@@ -10,7 +10,7 @@ from kvfold.formats.catalog import Element
 from kvfold.formats.weights import quantize
 from kvfold.kernels import get_backend
 from kvfold.models import build_model, save_converted
-from kvfold.models.calibration import SKIPPED, measure_inputs
+from kvfold.models.calibration import input_squares, measure_inputs
 from kvfold.models.rounding import Calibrated
 from tests.models.running import IDS, kl, load, logits
 from tests.tiny_models import VOCAB, tiny_config, tiny_model, tiny_weights
@@ -23,7 +23,7 @@ def test_inputs_are_measured_as_hooks_on_transformers_see_them():
     for name, module in live.model.layers.named_modules(prefix="model.layers"):
         if isinstance(module, torch.nn.Linear) and "kv_b_proj" not in name:
             rows = seen[f"{name}.weight"] = []
-            module.register_forward_pre_hook(lambda _, inputs, rows=rows: rows.append(inputs[0][0, SKIPPED:]))
+            module.register_forward_pre_hook(lambda _, inputs, rows=rows: rows.append(inputs[0][0]))
     with torch.no_grad():
         for ids in SAMPLE:
             live(torch.tensor([ids]))
@@ -32,9 +32,14 @@ def test_inputs_are_measured_as_hooks_on_transformers_see_them():
 
     model = build_model(live.config.to_dict(), live.state_dict(), backend=get_backend(), weights="f32")
     torch.testing.assert_close(measure_inputs(model, SAMPLE), expected, rtol=0.02, atol=0)
-    for sequences, message in (([[1] * SKIPPED], "more than"), ([[VOCAB] * 20], "outside")):
-        with pytest.raises(KvfoldError, match=message):
-            measure_inputs(model, sequences)
+    with pytest.raises(KvfoldError, match="outside"):
+        measure_inputs(model, [[VOCAB] * 20])
+
+
+def test_a_sink_counts_but_not_in_full():
+    x = torch.zeros(102, 2)
+    x[0, 0], x[2:, 1] = 5000, 1
+    torch.testing.assert_close(input_squares(x), torch.tensor([32.0**2, 100.0]))
 
 
 @pytest.mark.parametrize("family", ["qwen2", "baichuan", "deepseek_v3"])

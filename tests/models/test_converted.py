@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -65,7 +66,7 @@ def test_a_converted_model_has_the_same_logits(tmp_path, monkeypatch, family, we
     assert torch.equal(logits(model), logits(original))
     assert (model.weights, model.weight_bytes, model.eos_ids) == (weights, original.weight_bytes, original.eos_ids)
     assert read_spec(tmp_path / "out").saved_weights == weights
-    assert load_tokenizer(tmp_path / "out").can_chat
+    assert load_tokenizer(tmp_path / "out").encode_chat([{"role": "user", "content": "Hello"}])
 
 
 def golden_floats(rows, columns):
@@ -188,3 +189,19 @@ def test_a_failed_save_leaves_everything_as_it_was(source, converted, tmp_path, 
     with pytest.raises(KvfoldError if isinstance(fault, OSError) else KeyboardInterrupt):
         convert(source, tmp_path / name, "int8")
     assert (sorted(tmp_path.rglob("*")), contents(tmp_path)) == before
+
+
+@pytest.mark.parametrize("failing", range(8))
+def test_a_replacement_that_fails_part_way_is_undone(converted, tmp_path, monkeypatch, failing):
+    other = save_tiny_model(tmp_path / "other", seed=1, eos_token_id=5)
+    before, calls, rename = contents(converted), itertools.count(), Path.rename
+
+    def interrupted(source, target):
+        if next(calls) == failing:
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        convert(other, converted)
+    assert contents(converted) == before

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 
@@ -37,6 +38,15 @@ def test_any_rows_can_go_through_the_head(model):
         decoder.logits([40])
 
 
+def test_buffers_take_memory_only_for_the_rows_used(model):
+    process = psutil.Process()
+    before = process.memory_info().rss
+    decoder = Decoder(model, 1 << 19)  # 750 MB of buffers
+    decoder.forward(IDS[:8], range(8), next_batches(new_table(model), 8))
+    decoder.logits([7])
+    assert process.memory_info().rss - before < 64e6
+
+
 def test_from_embeddings_to_hidden_states(live, model):
     embeddings = torch.randn(20, 64, generator=torch.Generator().manual_seed(0))
     decoder = Decoder(model, 32)
@@ -44,7 +54,6 @@ def test_from_embeddings_to_hidden_states(live, model):
     with torch.no_grad():
         expected = live.model(inputs_embeds=embeddings[None]).last_hidden_state[0]
         torch.testing.assert_close(decoder.hidden_states(range(20)), expected, atol=0.02, rtol=0)
-        torch.testing.assert_close(live.model.norm(decoder.residual), expected, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,9 @@ from kvfold.models import build_model
 from tests.models.running import IDS, load, logits
 from tests.tiny_models import save_checkpoint, save_tiny_model, tiny_config, tiny_model, tiny_weights
 
+# The cache's other name, `cache`, is too new for the oldest transformers that is supported.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 # In logits of size 1.5: against a model with an exact cache, and against one that rounds its cache as kvfold does.
 F16_ROUNDING, SAME_ROUNDING = 0.03, 0.005
 YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
@@ -164,7 +167,7 @@ THIRTEEN_B = {"max_position_embeddings": None, "model_max_length": 4096, "hidden
     [
         ({"architectures": ["BaiChuanForCausalLM"]}, False, False),
         (THIRTEEN_B, True, False),
-        ({"vocab_size": 125_696, "hidden_size": 16, "model_max_length": 4096, "rope_theta": 5e5}, False, True),
+        ({"norm_head": True, "model_max_length": 4096, "rope_theta": 5e5}, False, True),
         (THIRTEEN_B | {"norm_head": True, "hidden_size": 320, "num_attention_heads": 40}, True, True),
         ({"alibi": True}, True, False),
     ],

@@ -82,7 +82,8 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, capfd):
     save_checkpoint(hub.folder, tiny_config(), tiny_weights(tiny_config()), shards=2)
     save_checkpoint(hub.folder, tiny_config(), tiny_weights(tiny_config()), pickled=True)
     (hub.folder / "generation_config.json").write_text('{"eos_token_id": 9}')
-    (hub.folder / "modeling.py").write_text("")
+    for unneeded in ("modeling.py", "vocab.json", "merges.txt"):
+        (hub.folder / unneeded).write_text("")
     shards = sorted(file.name for file in hub.folder.glob("model-*"))
 
     assert read_spec(REPO).family == "llama"
@@ -94,13 +95,13 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, capfd):
     done = [done for stage, done, total in calls if (stage, total) == ("download", size)]
     assert done == sorted(done)
     assert done[0] < done[-1] == size
-    assert load_tokenizer(REPO).can_chat
+    assert load_tokenizer(REPO).chat_template
     assert hub.sent[5:] == ["tokenizer_config.json", "tokenizer.json"]
     assert capfd.readouterr() == ("", "")
 
     hub.requests.clear()
     assert load(REPO).fingerprint == load(hub.folder).fingerprint
-    assert load_tokenizer(REPO, revision=COMMIT).can_chat
+    assert load_tokenizer(REPO, revision=COMMIT).chat_template
     assert hub.requests == []
 
 

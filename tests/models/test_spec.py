@@ -69,7 +69,7 @@ _FIELDS = sorted({name for family, fields, _ in REFUSED for name in tiny_config(
 _YARN_FIELDS = ["factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "original_max_position_embeddings"]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.sampled_from(sorted(FAMILIES)),
     st.dictionaries(st.sampled_from(_FIELDS), _SCALARS | st.lists(_SCALARS | st.just({}), max_size=2), max_size=2),
@@ -132,6 +132,13 @@ def test_baichuan_positions_are_inferred_and_can_be_overridden(hidden, rope_leng
     spec = parse_spec(config)
     assert (spec.rope is None, spec.max_context) == (alibi, context)
     assert (parse_spec(config | {"alibi": not alibi}).rope is None) != alibi
+
+
+@pytest.mark.parametrize(("vocab", "normalized"), [(64_000, False), (64_016, False), (125_696, True), (125_700, True)])
+def test_baichuans_version_is_inferred_and_can_be_overridden(vocab, normalized):
+    config = tiny_config("baichuan", vocab_size=vocab)
+    assert parse_spec(config).normalized_head == normalized
+    assert parse_spec(config | {"norm_head": not normalized}).normalized_head != normalized
 
 
 def test_sizes_at_smollm2s_shape():

@@ -200,6 +200,13 @@ def test_baichuans_tokenizer_is_sentencepiece(baichuan, text):
     assert tokenizer.encode(f"{text}</s>") == [*ids, tokenizer.eos_id]
 
 
+def test_tokens_that_a_baichuan_fine_tune_adds(tmp_path):
+    (save_tiny_model(tmp_path, "baichuan") / "added_tokens.json").write_text(json.dumps({"<tide>": VOCAB}))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("the<tide>") == [*tokenizer.encode("the"), VOCAB]
+    assert tokenizer.decode([VOCAB]) == "<tide>"
+
+
 def test_baichuans_chat_format(baichuan):
     tokenizer = load_tokenizer(baichuan)
     turns = {"system": "the", "user": " weather", "assistant": "灯台"}

@@ -74,13 +74,21 @@ def convert(
 
 
 def _sample(llm: "LLM") -> list[list[int]]:
-    """Text from the model's own distribution, begun from tokens spread over the vocabulary so that it is varied."""
-    first = [] if llm.tokenizer is None else llm.tokenizer.encode("")
-    prompts = [[*first, llm.engine.vocab * (index + 1) // (4 * SEQUENCES)] for index in range(SEQUENCES)]
-    length = min(LENGTH, llm.max_context) - len(prompts[0])
-    unshaped = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-    completions = llm.generate(prompts, max_tokens=length, ignore_eos=True, seed=0, **unshaped)
-    return [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
+    """Text from the model's own distribution. A line break to start from commits it to no language or topic."""
+    start = [0] if llm.tokenizer is None else llm.tokenizer.encode("\n")
+    samples = llm.generate(
+        start,
+        n=SEQUENCES,
+        max_tokens=min(LENGTH, llm.max_context) - len(start),
+        ignore_eos=True,
+        seed=0,
+        temperature=1.0,
+        top_k=0,
+        top_p=1.0,
+        min_p=0.0,
+        repetition_penalty=1.0,
+    )
+    return [start + sample.token_ids for sample in samples]
 
 
 def _passages(llm: "LLM", text: str) -> list[list[int]]:

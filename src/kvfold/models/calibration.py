@@ -16,17 +16,22 @@ from kvfold.models.model import Model
 from kvfold.models.recorder import Recorder
 from kvfold.models.source import Progress
 
-# A sequence's first tokens are attention sinks, whose activations are huge and like no later token's.
-SKIPPED = 8
+# An attention sink's input can be a thousand times as long as other tokens'. Counted in full, it would drown them out.
+# Left out, its few huge channels look quiet and are rounded coarsely, though every later token depends on them.
+_LONGEST = 32  # times the median length
+
+
+def input_squares(x: Tensor) -> Tensor:
+    """One sequence's inputs to a matrix, [tokens, columns] -> [columns]: their sum of squares, with sinks shortened."""
+    lengths = x.norm(dim=1, keepdim=True)
+    shortening = (_LONGEST * lengths.median() / lengths).nan_to_num(1.0).clamp(max=1)
+    return (x * shortening).square().sum(dim=0)
 
 
 def measure_inputs(
     model: Model, sequences: Sequence[Sequence[int]], progress: Progress | None = None
 ) -> dict[str, Tensor]:
     """Run the sequences. Returns, by the name of each matrix in the layers, float32 [columns]: its input's RMS."""
-    sequences = [ids for ids in sequences if len(ids) > SKIPPED]
-    if not sequences:
-        raise KvfoldError(f"calibration needs more than {SKIPPED} tokens")
     if any(not 0 <= token < model.spec.vocab for ids in sequences for token in ids):
         raise KvfoldError(f"the calibration text has tokens outside the model's vocabulary of {model.spec.vocab:,}")
     backend, recorder = model.backend, Recorder(model, max(map(len, sequences)))
@@ -40,7 +45,7 @@ def measure_inputs(
         recorder.ids[:rows], recorder.positions[:rows] = torch.tensor(ids), torch.arange(rows)
         for op, program in steps:
             if isinstance(op, ins.Linear | ins.Experts):
-                total = _input(op, rows).square().sum(dim=0)
+                total = input_squares(_input(op, rows))
                 for weight in op.weights if isinstance(op, ins.Linear) else (op.gate,):
                     squares[weight] = total + squares.get(weight, 0)
             program(rows, batches)
@@ -48,7 +53,7 @@ def measure_inputs(
         if progress is not None:
             progress("calibrate", index + 1, len(sequences))
 
-    count = sum(len(ids) - SKIPPED for ids in sequences)
+    count = sum(map(len, sequences))
     firsts = {
         entry.name: model.matrix(entry.name).parts[0]
         for entry in inventory(model.spec)
@@ -58,7 +63,7 @@ def measure_inputs(
 
 
 def _input(op: ins.Linear | ins.Experts, rows: int) -> Tensor:
-    x = op.x[SKIPPED:rows]
+    x = op.x[:rows]
     if isinstance(op, ins.Linear) and op.norm_gain is not None:
         return torch.nn.functional.rms_norm(x, op.norm_gain.shape, op.norm_gain, op.norm_eps)
     return x

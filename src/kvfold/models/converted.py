@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -122,12 +123,18 @@ def companion_files(source: Source, revision: str | None, progress: Progress | N
 
 
 def _move_in(staging: Path, path: Path, small: list[str]) -> None:
-    """A folder cannot be swapped in one step. The weights go last, so a crash never pairs them with another's files."""
-    if (path / CONVERTED).exists():
-        (path / CONVERTED).rename(staging / "replaced")
-        if not set(small).isdisjoint(TOKENIZER_FILES):  # otherwise the tokenizer there was saved by the caller
-            for name in (GENERATION_CONFIG, *TOKENIZER_FILES):
-                (path / name).unlink(missing_ok=True)
-    for name in (*small, CONVERTED):
-        (path / name).parent.mkdir(exist_ok=True)
-        (staging / name).replace(path / name)
+    """A folder cannot be swapped in one step, so move files, and move them back if anything goes wrong.
+
+    The old weights leave first and the new ones come last: even a crash never pairs either with the other's files.
+    """
+    old = [CONVERTED, *small]
+    if (path / CONVERTED).exists() and not set(small).isdisjoint(TOKENIZER_FILES):
+        old += [GENERATION_CONFIG, *TOKENIZER_FILES]  # parts of the old tokenizer must not mix with the new one
+    moves = [(path / name, staging / "old" / name) for name in dict.fromkeys(old) if (path / name).is_file()]
+    moves += [(staging / name, path / name) for name in (*small, CONVERTED)]
+    with ExitStack() as undo:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()

@@ -32,11 +32,11 @@ class Decoder:
 
     def forward(self, token_ids: Ints, positions: Ints, batches: Sequence[Batch]) -> None:
         """Run tokens through the layers, adding them to the cache. `batches` has one batch for each cache group."""
-        ids, vocab = np.asarray(token_ids), self.model.spec.vocab
-        self._begin(len(ids), positions)
-        if ids.min() < 0 or ids.max() >= vocab:
-            raise KvfoldError(f"token id {ids[(ids < 0) | (ids >= vocab)][0]} is outside the vocabulary of {vocab:,}")
-        self._ids.write(ids)
+        self._begin(len(token_ids), positions)
+        low, high, vocab = min(token_ids), max(token_ids), self.model.spec.vocab
+        if low < 0 or high >= vocab:
+            raise KvfoldError(f"token id {low if low < 0 else high} is outside the vocabulary of {vocab:,}")
+        self._ids.write(token_ids)
         self._step(self._rows, batches)
 
     def forward_embeddings(self, embeddings: Tensor, positions: Ints, batches: Sequence[Batch]) -> None:
@@ -46,11 +46,6 @@ class Decoder:
         self._begin(len(embeddings), positions)
         self._recorder.hidden[: self._rows] = embeddings.detach()
         self._step_from_embeddings(self._rows, batches)
-
-    @property
-    def residual(self) -> Tensor:
-        """float32 [rows, hidden]: the last step's output, before the final norm."""
-        return self._recorder.hidden[: self._rows]
 
     def hidden_states(self, rows: Ints) -> Tensor:
         """float32 [len(rows), hidden]: those rows of the last step, after the final norm."""
@@ -108,6 +103,7 @@ class _Head:
         self._arrays = (residual.numpy(), self._picked.numpy()) if residual.is_cpu else None
         self._normed = recorder.buffer("normed", model.spec.hidden)
         self._logits = recorder.buffer("logits", model.spec.vocab)
+        self._views: dict[int, Tensor] = {}
         self._norm = model.backend.compile([recorder.final_norm(self._normed)])
         self._project = model.backend.compile([recorder.head(self._logits)])
 
@@ -117,7 +113,8 @@ class _Head:
             self._picked[: len(rows)] = self._residual[:available][indices]
         else:  # PyTorch would wake its threads, to fight with ours
             residual, picked = self._arrays
-            picked[: len(rows)] = residual[:available][np.asarray(rows, np.intp)]
+            for index, row in enumerate(rows):
+                picked[index] = residual[:available][row]
 
     def hidden_states(self, count: int) -> Tensor:
         if count:
@@ -127,4 +124,6 @@ class _Head:
     def logits(self, count: int) -> Tensor:
         if count:
             self._project(count)
-        return self._logits[:count]
+        if count not in self._views:  # a step leaves the CPU's caches cold, and slicing then takes 50 microseconds
+            self._views[count] = self._logits[:count]
+        return self._views[count]

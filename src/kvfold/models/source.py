@@ -23,7 +23,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
-VOCABULARY_FILES = ("vocab.json", "tokenizer.model", "tokenizer.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Downloaded in this order, so that a vocabulary on disk means that the rest came before it.
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -97,7 +97,9 @@ class ModelFolder:
     def fetch_tokenizer(self) -> bool:
         """Make sure of the tokenizer's files. Returns whether there is a tokenizer."""
         if self._repo is not None and not (self._has_vocabulary() and (self.path / "tokenizer_config.json").exists()):
-            self._download(self._repo, TOKENIZER_FILES, _list_files(self._repo, self.path.name))
+            sizes = _list_files(self._repo, self.path.name)
+            repeated = ("vocab.json", "merges.txt") if "tokenizer.json" in sizes else ()
+            self._download(self._repo, [name for name in TOKENIZER_FILES if name not in repeated], sizes)
         return self._has_vocabulary()
 
     def _has_vocabulary(self) -> bool:

@@ -36,7 +36,6 @@ class Tokenizer:
             vocabulary.find(named_tokens[name]) if name in named_tokens else None for name in ("bos_token", "eos_token")
         )
         self.chat_template = templates.get("default")
-        self.can_chat = self.chat_template is not None or role_ids is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Token ids, with the BOS that the tokenizer adds unless the text already starts with one."""
@@ -92,6 +91,8 @@ def load_tokenizer(source: Source, revision: str | None = None, progress: Progre
         return None
     path, is_baichuan = folder.path, folder.config().get("model_type") == "baichuan"
     config = Config(read_json(path / "tokenizer_config.json", optional=True), "tokenizer_config.json")
+    older = read_json(path / "added_tokens.json", optional=True)
+    config = config.with_defaults(added_tokens_decoder={str(id_): {"content": token} for token, id_ in older.items()})
     named = _named_tokens(read_json(path / "special_tokens_map.json", optional=True)) | _named_tokens(config.fields)
     vocabulary: Vocabulary
     if is_baichuan and (path / "tokenizer.model").exists():
