@@ -76,7 +76,7 @@ def _encode(part: Part, matrix: Tensor) -> Tensor:
     if not (part.element.integer or part.per_channel):
         offsets = torch.zeros_like(offsets)  # FP8 is finest near zero, which is where a token's values cluster
     # The scale is chosen after the offset is rounded, so that it covers the offset's own error.
-    scales = (torch.maximum(high - offsets, offsets - low) / top).half()
+    scales = (torch.maximum(high - offsets, offsets - low) / high.new_tensor(top)).half()
     levels = ((matrix - offsets) * reciprocal(scales)).clamp(-top, top)
     if part.element is Element.INT8:
         codes = (levels + top).round().to(torch.uint8).unflatten(-2, (-1, 4)).transpose(-1, -2).flatten(-3)

@@ -58,7 +58,8 @@ def nearest_scales(rows: Tensor, element: Element) -> Tensor:
     if element is Element.INT4:
         # The codes reach -8 but only +7, so the scale takes the sign that sends the peak to -8.
         return (torch.where(high > -low, high, low) / -8).half()
-    return (torch.maximum(high, -low) / (127 if element is Element.INT8 else FP8_TOP)).half()
+    # By a tensor: CUDA turns division by a Python number into a product, which rounds differently.
+    return (torch.maximum(high, -low) / high.new_tensor(127 if element is Element.INT8 else FP8_TOP)).half()
 
 
 def quantize(rows: Tensor, element: Element, scales: Tensor | None = None) -> Quantized:
