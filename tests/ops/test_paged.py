@@ -1,5 +1,10 @@
 """Attention and page tables. The kernels' own arithmetic is tested in `tests/kernels`."""
 
+import mmap
+import re
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -157,3 +162,27 @@ def test_bad_arguments_are_named(change, message):
     arguments = good | change
     with pytest.raises(KvfoldError, match=message):
         ops.attention(**arguments | {"table": arguments["table"]()})
+
+
+def peak_rise(call):
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = peak()
+    call()
+    return peak() - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+def test_alibi_needs_no_memory_that_grows_with_the_context():
+    pool, keys, queries = ops.PagePool(1, 40, 16), torch.randn(64, 40, 16), torch.randn(16, 40, 16)
+    pool.append(keys, keys, range(64))
+    pool.seal([0])
+
+    def attend(pages):
+        ops.attention(queries, pool, ops.PaddedTable([[0] * pages], [64 * pages]), alibi_slopes=ops.alibi_slopes(40))
+
+    attend(16)
+    assert peak_rise(lambda: attend(256)) < 10e6  # a dense bias would take 42 MB
+    assert peak_rise(lambda: torch.frombuffer(mmap.mmap(-1, 42 * 10**6), dtype=torch.uint8).fill_(1)) > 30e6
