@@ -22,7 +22,7 @@ from tests.server.process import ServerProcess
 from tests.server.scripted_model import save_scripted_model
 from tests.tiny_models import TEXT
 
-KV_MEMORY = "1MB"  # about 7,000 tokens, of the 15,000 that 32 clients ask for at once
+KV_MEMORY = "500KB"  # room for a few requests, so the rest wait or are preempted
 GROWTH_ALLOWED = 0.03  # of the server's memory, from the end of the first quarter to the end of the last
 SCHEMA = {"type": "object", "properties": {"sky": {"enum": ["clear", "grey"]}}, "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}}]
@@ -30,7 +30,7 @@ TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}
 
 def make_request(draw: random.Random) -> tuple[str, dict]:
     document = " ".join(random.Random(draw.randrange(40)).choices(TEXT.split(), k=draw.randrange(5, 250)))
-    body = {"stream": draw.random() < 0.5, "max_tokens": draw.randrange(1, 130), "seed": draw.randrange(1000)}
+    body = {"stream": draw.random() < 0.5, "max_tokens": draw.randrange(1, draw.choice([60, 60, 400])), "seed": draw.randrange(1000)}
     body |= draw.choice([{}, {"temperature": 0}, {"n": 3}, {"stop": ["the"]}, {"cache_salt": "other"}])
     if draw.random() < 0.35:
         prompt = draw.choice([document, draw.choices(range(3, 300), k=draw.randrange(1, 900))])

@@ -336,6 +336,12 @@ def test_clients_that_leave_in_prefill_and_while_queued(server, stream):
     assert server.metric("engine_generated_tokens_total") == before
 
 
+def test_a_long_prefill_sends_keep_alive_comments(server):
+    with server.http.stream("POST", "/v1/completions", json={"prompt": ids(3, 130_000), "stream": True}) as response:
+        assert next(response.iter_lines()) == ": keep-alive"
+    server.wait_until_idle()
+
+
 def test_a_full_queue(server):
     with ExitStack() as stack:
         for seed in range(MAX_REQUESTS):

@@ -33,7 +33,7 @@ class Exchange:
         self._service, self._metrics = service, metrics
         self._scope, self._receive, self._send = scope, receive, send
         self._started = self._last_sent = time.monotonic()
-        self._streaming = False
+        self._streaming = self._ended = False
         self.answer: Answer | None = None
 
     async def run(self, schema: type[AnyRequest]) -> int:
@@ -116,7 +116,8 @@ class Exchange:
         if not self._streaming:
             self._streaming = True
             await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        if data:
+        if data and not self._ended:  # the last write may still be waiting for a slow client
+            self._ended = last
             self._last_sent = time.monotonic()
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 

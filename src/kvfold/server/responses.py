@@ -140,7 +140,7 @@ class CompletionAnswer(Answer):
             "tokens": [_token_text(scored.token) for scored in delta.logprobs],
             "token_logprobs": [scored.logprob for scored in delta.logprobs],
             "top_logprobs": [_top_by_text(scored) for scored in delta.logprobs],
-            "text_offset": [self._offsets[delta.index].advance(scored.token) for scored in delta.logprobs],
+            "text_offset": [self._offsets[delta.index].advance(scored.shown) for scored in delta.logprobs],
         }
 
 

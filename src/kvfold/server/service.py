@@ -22,6 +22,7 @@ class Accepted:
 @dataclass(frozen=True, slots=True)
 class ScoredToken:
     token: bytes
+    shown: bytes  # what it adds to the text: nothing, for a BOS that the tokenizer added
     logprob: float | None  # None for a prompt's first token
     top: list[tuple[bytes, float]]
 

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from kvfold.engine import LLM
@@ -109,24 +109,27 @@ class _DeltaWriter:
         text, self._echo = self._echo + chunk.text, ""
         pieces = parser.feed(text, last=done is not None) if parser else [Piece("content", text)] if text else []
         self._called |= any(piece.kind == "call" for piece in pieces)
-        scored = self._scored_prompt(chunk.prompt_logprobs or ()) + [
-            self._scored(each) for each in chunk.logprobs or ()
-        ]
+        scored = list(self._scored_prompt(chunk.prompt_logprobs)) if chunk.prompt_logprobs else []
+        scored += map(self._scored, chunk.logprobs or ())
         if done is None:
             return Delta(self._index, pieces, scored, len(chunk.token_ids))
         reason = "tool_calls" if self._called and done.finish_reason == "stop" else done.finish_reason
         cached = done.cached_tokens if self._choice.sample == 0 else 0
         return Delta(self._index, pieces, scored, len(chunk.token_ids), reason, cached)
 
-    def _scored_prompt(self, logprobs: Sequence[TokenLogprob | None]) -> list[ScoredToken]:
-        return [
-            self._scored(each) if each else ScoredToken(self._bytes(token), None, [])
-            for token, each in zip(self._choice.prompt, logprobs, strict=False)
-        ]
+    def _scored_prompt(self, logprobs: Sequence[TokenLogprob | None]) -> Iterator[ScoredToken]:
+        echo, offset = (self._choice.echo or "").encode(), 0
+        for token, logprob in zip(map(self._bytes, self._choice.prompt), logprobs, strict=True):
+            # The tokenizer may have added a special token or a space, which the text does not have.
+            shown = next(part for part in (token, token.removeprefix(b" "), b"") if echo.startswith(part, offset))
+            offset += len(shown)
+            yield replace(self._scored(logprob), shown=shown) if logprob else ScoredToken(token, shown, None, [])
 
-    def _scored(self, token: TokenLogprob) -> ScoredToken:
-        top = [(self._bytes(id), max(logprob, LEAST_LOGPROB)) for id, logprob in token.top.items()]
-        return ScoredToken(self._bytes(token.token_id), max(token.logprob, LEAST_LOGPROB), top)
+    def _scored(self, scored: TokenLogprob) -> ScoredToken:
+        token = self._bytes(scored.token_id)
+        shown = token if self._tokenizer and scored.token_id not in self._tokenizer.special_ids else b""
+        top = [(self._bytes(id), max(logprob, LEAST_LOGPROB)) for id, logprob in scored.top.items()]
+        return ScoredToken(token, shown, max(scored.logprob, LEAST_LOGPROB), top)
 
     def _bytes(self, token: int) -> bytes:
         known = self._tokenizer.token_bytes if self._tokenizer else ()

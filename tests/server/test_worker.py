@@ -1,0 +1,61 @@
+"""A worker on models unlike the scripted one."""
+
+import asyncio
+import json
+
+import jsonschema
+import pytest
+
+from kvfold import LLM
+from kvfold.server.errors import Failure
+from kvfold.server.responses import answer_for
+from kvfold.server.schemas import ChatRequest, CompletionRequest
+from kvfold.server.worker import Worker
+from tests.tiny_models import save_sentencepiece, save_tiny_model
+
+UNIT = {"type": "object", "properties": {"unit": {"enum": ["°C", "°F"]}}, "required": ["unit"]}
+UNIT["additionalProperties"] = False
+TOOLS = [{"type": "function", "function": {"name": "temperature", "parameters": UNIT}}]
+QUESTION = [{"role": "user", "content": "How warm is it?"}]
+
+
+def ask(llm, **fields):
+    """The first choice, or the failure."""
+    request = (ChatRequest if "messages" in fields else CompletionRequest).parse(json.dumps(fields).encode())
+
+    async def collect():
+        return [event async for events in Worker(llm, "model").generate(request) for event in events]
+
+    first, *deltas = asyncio.run(collect())
+    return first if isinstance(first, Failure) else answer_for(request, first).whole(deltas)["choices"][0]
+
+
+def check_forced_call(llm):
+    choice = ask(llm, messages=QUESTION, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, seed=0)
+    (call,) = choice["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), UNIT)
+
+
+def test_sentencepiece_with_an_added_space(tmp_path):
+    save_sentencepiece(save_tiny_model(tmp_path, "baichuan"), prefix_space=True)
+    with LLM(tmp_path, threads=1, speculate="ngram") as llm:
+        check_forced_call(llm)
+        prompt = [llm.tokenizer.bos_id, *llm.tokenizer.encode("the birds")]
+        choice = ask(llm, prompt=prompt, echo=True, logprobs=0, max_tokens=0)
+    scores = choice["logprobs"]
+    assert (choice["text"], scores["text_offset"][:2]) == ("the birds", [0, 0])
+    assert choice["text"][scores["text_offset"][-1] :] == scores["tokens"][-1]
+
+
+def test_a_model_with_no_tokenizer_takes_token_ids(tmp_path):
+    with LLM(save_tiny_model(tmp_path, tokenizer=False), threads=1) as llm:
+        expected = llm.generate([5, 6], max_tokens=3, temperature=0).token_ids
+        choice = ask(llm, prompt=[5, 6], max_tokens=3, temperature=0, logprobs=0)
+        assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in expected]
+        assert "no tokenizer" in ask(llm, messages=QUESTION).message
+
+
+@pytest.mark.hub
+def test_smollm2_whose_template_drops_tools():
+    with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", threads=1) as llm:
+        check_forced_call(llm)
