@@ -105,7 +105,7 @@ class QuantizedKVCache(StaticCache):
     def _grouped(self, x: Tensor) -> Tensor:
         """[..., head_dim] -> [..., groups, group_size]. The zeros that pad the last group do not widen its range."""
         padding = self._groups * self.group_size - self.head_dim
-        return (torch.nn.functional.pad(x, (0, padding)) if padding else x).unflatten(-1, (self._groups, -1))
+        return torch.unflatten(torch.nn.functional.pad(x, (0, padding)) if padding else x, -1, (self._groups, -1))
 
     def _flat(self, x: Tensor) -> Tensor:
         return x.flatten(-2)[..., : self.head_dim]
