@@ -53,7 +53,7 @@ def draw(results: Results, path: Path) -> None:
         axes.set_title(f"Decode: {TITLES['smollm2']}\n{results[single[-1].name]['machine']}")
         axes.set(xlabel="tokens in the cache", ylabel="tokens a second", ylim=(0, None))
         axes.set_xticks(list(depths), [f"{depth:,}" for depth in depths])
-        axes.legend(ncols=2)
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), handlelength=3)
 
 
 def _medians(results: Results, workload: Workload) -> dict[str, float]:

@@ -1,3 +1,4 @@
+import io
 import re
 import signal
 import subprocess
@@ -48,6 +49,14 @@ def test_raw_continues_the_text_as_written(run, llm, tmp_path):
     (tmp_path / "doc").write_text("The keeper\n")
     assert run("of ", "--raw", "--file", tmp_path / "doc").out == llm.generate("The keeper\nof ", **GREEDY).text + "\n"
     assert run("--raw", "--file", tmp_path / "doc").out == llm.generate("The keeper\n", **GREEDY).text + "\n"
+
+
+def test_a_reply_survives_an_ascii_locale(run, llm, monkeypatch):
+    text = llm.generate("The", **GREEDY).text
+    assert not text.isascii()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run("The", "--raw").status == 0
+    assert sys.stdout.buffer.getvalue() == text.encode("ascii", "backslashreplace") + b"\n"
 
 
 def test_sampling_flags_reach_the_engine(run, llm):

@@ -21,7 +21,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
 )
 def test_other_encodings_are_refused(tmp_path, data):
     (tmp_path / "doc").write_bytes(data)
-    with pytest.raises(KvfoldError, match="doc is not UTF-8"):
+    with pytest.raises(KvfoldError, match=r"doc .* save it as UTF-8"):
         read_text(tmp_path / "doc")
 
 

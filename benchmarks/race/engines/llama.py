@@ -18,10 +18,11 @@ logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
 
 
 class LlamaCpp:
-    version = f"llama-cpp-python {llama_cpp.__version__}"
-
     def __init__(self, model: Path, *, cache: str, threads: int) -> None:
         llama_cpp.llama_backend_init()
+        features = llama_cpp.llama_print_system_info().decode()
+        widest = next((isa.lower() for isa in ("AVX512", "AVX2", "NEON") if f"{isa} = 1" in features), "portable")
+        self.version = f"llama-cpp-python {llama_cpp.__version__} ({widest})"
         self.model = llama_cpp.llama_model_load_from_file(bytes(Path(model)), llama_cpp.llama_model_default_params())
         if not self.model:
             raise SystemExit(f"llama.cpp cannot load {model}")

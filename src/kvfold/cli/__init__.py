@@ -1,5 +1,6 @@
 """The command line: a file for each command. Commands import PyTorch inside their bodies, so that help is instant."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ for command in COMMANDS:
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 for bad input, 2 for bad usage and 130 for Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply must survive a locale that cannot spell it
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         try:

@@ -79,7 +79,7 @@ def bench(
             rows += measure(loaded, cases, repeats=repeats, limits=limits, progress=progress)
             del loaded  # before the next format is loaded beside it
 
-    title = f"{printable(model)} on {backend.path}" + (f", {backend.threads} threads" if backend.name == "cpu" else "")
+    title = f"{printable(model)} on {backend.path}" + (f", threads: {backend.threads}" if backend.name == "cpu" else "")
     if json:
         print_json(model=model, path=backend.path, threads=backend.threads, limits=limits, results=rows)
     else:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kvfold.models import Tokenizer
 
 DEFAULT_CONTEXT = 2048
-HEADINGS = "weights", "cache", "size", "cache\na token", "KL", "same\ntop-1", "perplexity"
+HEADINGS = "weights", "cache", "size", "bytes a\ntoken", "KL", "same\ntop-1", "perplexity"
 
 
 def eval_(
@@ -85,7 +85,7 @@ def eval_(
         print_json(model=model, tokens=tokens, reference=rows[0], results=rows[1:])
     else:
         print(f"{title}\nThe first row is the reference.\n")
-        depths = [f"passkeys at\n{' '.join(f'{depth:>3}' for depth in rows[0].passkeys)}%"] if trials else []
+        depths = [f"passkeys at depth %\n{' '.join(f'{depth:>3}' for depth in rows[0].passkeys)}"] if trials else []
         print_table([*HEADINGS, *depths], (_cells(row, passkeys) for row in rows), labels=2)
     if plot is not None:
         draw_accuracy(rows, title, plot)
@@ -99,7 +99,7 @@ def _first_ids(tokenizer: "Tokenizer | None", text: str, count: int) -> list[int
 
 
 def _cells(row: "Accuracy", passkeys: int) -> list[str]:
-    found = [" ".join(f"{round(share * passkeys)}/{passkeys}" for share in row.passkeys.values()) + " "]
+    found = [" ".join(f"{round(share * passkeys)}/{passkeys}" for share in row.passkeys.values())]
     sizes = size(row.weight_bytes), size(row.bytes_per_token)
     scores = f"{row.kl:.5f}", f"{row.top1:.1%}", f"{row.perplexity:,.3f}"
     return [row.weights, row.kv, *sizes, *scores, *(found if row.passkeys else ())]

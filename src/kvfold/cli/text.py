@@ -31,7 +31,7 @@ def _decode(stream: BinaryIO, name: str) -> str:
     finally:
         reader.detach()
     if "\0" in text:  # UTF-16 without a BOM is valid UTF-8, with every other character a NUL
-        raise KvfoldError(f"{name} is not UTF-8 text (it holds NUL bytes): save it as UTF-8")
+        raise KvfoldError(f"{name} holds NUL bytes, as UTF-16 and binary files do: save it as UTF-8 text")
     if len(text) > MAX_CHARACTERS:
         raise KvfoldError(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters")
     return text

@@ -64,7 +64,7 @@ class _Sums:
 
 
 def sample_text() -> str:
-    """About 2,000 tokens of invented history, science, talk and code. A language model wrote it."""
+    """Just over 2,048 tokens of invented history, science, talk and code. A language model wrote it."""
     return files(__package__).joinpath("sample.txt").read_text("utf-8")
 
 

@@ -92,5 +92,5 @@ def draw_speed(rows: list["Speed"], title: str, path: Path) -> None:
                 axes.plot(places, rate, "o-", label=label, markersize=4)
         for axes, name in zip(panels, ("decode", "prefill"), strict=True):
             axes.set(title=name, xlabel="depth in tokens" if by_depth else "batch", ylabel="tokens a second")
-            axes.set_ylim(0, axes.get_ylim()[1])
+            axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
         panels[0].legend()
