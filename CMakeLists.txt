@@ -24,7 +24,7 @@ target_link_libraries(kvfold_core PUBLIC Threads::Threads)
 
 function(add_isa name target)
   add_library(kernels_${name} OBJECT csrc/kernels.cpp)
-  target_compile_definitions(kernels_${name} PRIVATE KVFOLD_ISA=${name})
+  target_compile_definitions(kernels_${name} PRIVATE KVFOLD_ISA=${name} KVFOLD_LAYER="simd/${name}.h")
   if(target)
     target_compile_definitions(kernels_${name} PRIVATE KVFOLD_TARGET="${target}")
   endif()

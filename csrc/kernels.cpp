@@ -1,4 +1,4 @@
-// The kernels, compiled once for each instruction set: KVFOLD_ISA names both the layer in simd/ and the namespace.
+// The kernels, compiled once for each instruction set: KVFOLD_ISA names the namespace, and KVFOLD_LAYER its header.
 //
 // The target is set by a pragma below the shared headers, not by compiler flags. With flags, this file's copy of an
 // inline function such as std::vector's could be the one that the linker keeps, and would crash an older CPU.
@@ -21,7 +21,6 @@
 
 #define KVFOLD_STRING(x) #x
 #define KVFOLD_PRAGMA(x) _Pragma(KVFOLD_STRING(x))
-#define KVFOLD_LAYER(isa) KVFOLD_STRING(simd / isa.h)
 
 #if defined(KVFOLD_TARGET) && defined(__clang__)
 #define KVFOLD_PUSH(t) KVFOLD_PRAGMA(clang attribute push(__attribute__((target(t))), apply_to = function))
@@ -39,7 +38,7 @@ namespace {
 
 // In order of dependence.
 // clang-format off
-#include KVFOLD_LAYER(KVFOLD_ISA)
+#include KVFOLD_LAYER
 #include "simd/vector.h"
 #include "kernels/elements.h"
 #include "kernels/weights.h"
