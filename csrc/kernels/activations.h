@@ -25,8 +25,8 @@ KVFOLD_INLINE void quantize_groups(const F (&x)[4][kGroupVectors], int64_t count
   F peaks[4], totals[4] = {};
   KVFOLD_UNROLL
   for (int g = 0; g < 4; ++g) {
-    peaks[g] = abs(x[g][0]);
-    for (int v = 1; v < kGroupVectors; ++v) peaks[g] = max(peaks[g], abs(x[g][v]));
+    peaks[g] = extent(x[g][0]);
+    for (int v = 1; v < kGroupVectors; ++v) peaks[g] = max(peaks[g], extent(x[g][v]));
   }
   const F tops = max(splat(1e-30f), max_four(peaks)), inverses = 127 / tops;
   KVFOLD_UNROLL

@@ -82,12 +82,12 @@ KVFOLD_INLINE void multiply_group(const TileCursor<E>& weights, const Activation
   }
   KVFOLD_UNROLL
   for (int step = 0; step < kGroup / 4; ++step) {
-    std::conditional_t<kNibbles, I, Bytes> codes[V];
+    I codes[V];
     KVFOLD_UNROLL
     for (int v = 0; v < V; ++v) {
       const I stored = load<I>(weights.at(v, kNibbles ? step / 2 : step));
       if constexpr (kNibbles) codes[v] = step % 2 ? high_nibbles(stored) : low_nibbles(stored);
-      else codes[v] = prepare_bytes(stored);
+      else codes[v] = minus_bias(stored);
     }
     KVFOLD_UNROLL
     for (int t = 0; t < T; ++t) {
@@ -95,7 +95,7 @@ KVFOLD_INLINE void multiply_group(const TileCursor<E>& weights, const Activation
       KVFOLD_UNROLL
       for (int v = 0; v < V; ++v) {
         if constexpr (kNibbles) dots[t][v] = dot_nibbles(dots[t][v], codes[v], four);
-        else dots[t][v] = dot_bytes(dots[t][v], codes[v], four);
+        else dots[t][v] = dot(dots[t][v], codes[v], four);
       }
     }
   }

@@ -13,6 +13,7 @@
 // kPositive rows (softmax weights) take the unsigned side of the multiply, which gives them one more bit.
 template <Element E, bool kPositive>
 KVFOLD_INLINE F fold(const float* const (&x)[4], const float* scales, int depth, uint8_t* operands, F (&constants)[4]) {
+  constexpr bool kPaired = kPairedRange && E == Element::Int8;
   const float* offsets = scales + depth;
   F peaks[4] = {};
   for (int d = 0; d < depth; d += kWidth) {
@@ -21,13 +22,13 @@ KVFOLD_INLINE F fold(const float* const (&x)[4], const float* scales, int depth,
     for (int r = 0; r < 4; ++r) {
       const F value = load(x[r] + d), scaled = value * scale;
       constants[r] = fma(value, offset, constants[r]);
-      if constexpr (is_integer(E)) peaks[r] = max(peaks[r], kPositive ? scaled : abs(scaled));
+      if constexpr (is_integer(E)) peaks[r] = max(peaks[r], extent<kPositive, kPaired>(scaled));
       else store(operands + (r * depth + d) * sizeof(float), scaled);
     }
   }
   if constexpr (!is_integer(E)) return splat(load_gain(E));
 
-  constexpr float kTop = !kPositive ? 127 : E == Element::Int4 && kNarrowSums ? 255 : kUnsignedTop;
+  constexpr float kTop = kPositive ? kUnsignedTop : 127;
   const F tops = max(max_four(peaks), splat(1e-30f)), inverses = kTop / tops, steps = tops * (1 / kTop);
   U totals[4] = {};
   for (int d = 0; d < depth; d += kWidth) {
@@ -90,11 +91,11 @@ KVFOLD_INLINE void integer_step(const uint8_t* codes, const uint8_t* const (&ope
       }
     }
   } else {
-    std::conditional_t<kPositive, I, Bytes> bytes[V];
+    I bytes[V];
     KVFOLD_UNROLL
     for (int v = 0; v < V; ++v) {
-      if constexpr (kPositive) bytes[v] = load<I>(codes + v * sizeof(I)) ^ static_cast<int32_t>(0x80808080);
-      else bytes[v] = prepare_bytes(load<I>(codes + v * sizeof(I)));
+      const I stored = load<I>(codes + v * sizeof(I));
+      bytes[v] = kPositive ? minus_128(stored) : minus_bias(stored);
     }
     KVFOLD_UNROLL
     for (int r = 0; r < R; ++r) {
@@ -102,7 +103,7 @@ KVFOLD_INLINE void integer_step(const uint8_t* codes, const uint8_t* const (&ope
       KVFOLD_UNROLL
       for (int v = 0; v < V; ++v) {
         if constexpr (kPositive) sums[r][v] = dot(sums[r][v], four, bytes[v]);
-        else sums[r][v] = dot_bytes(sums[r][v], bytes[v], four);
+        else sums[r][v] = dot(sums[r][v], bytes[v], four);
       }
     }
   }

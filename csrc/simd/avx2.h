@@ -56,21 +56,12 @@ KVFOLD_INLINE I dot_nibbles(I sum, I unsigned_bytes, I signed_bytes) {
 }
 KVFOLD_INLINE I widen(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
-// Pairs of products are summed in 16 bits with saturation, which 255 * 128 * 2 would reach.
-constexpr int kUnsignedTop = 128;
+// Neighbouring products are summed in 16 bits with saturation. Making two operands share the range costs about a
+// third of a bit, where the usual remedy, moving signs between operands, costs an instruction for every product.
+constexpr int kUnsignedTop = 255;
+constexpr bool kPairedRange = true;
 KVFOLD_INLINE I dot(I sum, I unsigned_bytes, I signed_bytes) {
   return pinned(sum + widen(pair_sums(unsigned_bytes, signed_bytes)));
 }
 
-// For the same reason codes are centred, and their signs move to the other operand.
-constexpr int kByteBias = 128;
-struct Bytes {
-  __m256i magnitude, sign;
-};
-KVFOLD_INLINE Bytes prepare_bytes(I codes) {
-  const __m256i centred = _mm256_xor_si256((__m256i)codes, _mm256_set1_epi8(-128));
-  return {_mm256_abs_epi8(centred), centred};
-}
-KVFOLD_INLINE I dot_bytes(I sum, Bytes codes, I signed_bytes) {
-  return dot(sum, (I)codes.magnitude, (I)_mm256_sign_epi8((__m256i)signed_bytes, codes.sign));
-}
+constexpr int kByteBias = 0;

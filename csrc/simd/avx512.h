@@ -36,6 +36,7 @@ KVFOLD_INLINE void store_f16(void* p, F x) {
 }
 
 constexpr int kUnsignedTop = 255;
+constexpr bool kPairedRange = false;
 KVFOLD_INLINE I dot(I sum, I unsigned_bytes, I signed_bytes) {
   // With the intrinsic, GCC copies every accumulator to another register and back on each pass of a loop.
   // `volatile` keeps the source's order, in which neighbouring products are independent.
@@ -44,9 +45,6 @@ KVFOLD_INLINE I dot(I sum, I unsigned_bytes, I signed_bytes) {
 }
 
 constexpr int kByteBias = 0;
-using Bytes = I;
-KVFOLD_INLINE Bytes prepare_bytes(I codes) { return codes; }
-KVFOLD_INLINE I dot_bytes(I sum, Bytes codes, I signed_bytes) { return dot(sum, codes, signed_bytes); }
 
 constexpr bool kNarrowSums = false;
 KVFOLD_INLINE I dot_nibbles(I sum, I unsigned_bytes, I signed_bytes) { return dot(sum, unsigned_bytes, signed_bytes); }

@@ -42,14 +42,12 @@ KVFOLD_INLINE void store_f16(void* p, F x) {
 
 // SDOT is signed on both sides, so unsigned bytes stop at 127 and codes are centred.
 constexpr int kUnsignedTop = 127;
+constexpr bool kPairedRange = false;
 KVFOLD_INLINE I dot(I sum, I unsigned_bytes, I signed_bytes) {
   return (I)vdotq_s32((int32x4_t)sum, (int8x16_t)unsigned_bytes, (int8x16_t)signed_bytes);
 }
 
 constexpr int kByteBias = 128;
-using Bytes = I;
-KVFOLD_INLINE Bytes prepare_bytes(I codes) { return codes ^ static_cast<int32_t>(0x80808080); }
-KVFOLD_INLINE I dot_bytes(I sum, Bytes codes, I signed_bytes) { return dot(sum, codes, signed_bytes); }
 
 constexpr bool kNarrowSums = false;
 KVFOLD_INLINE I dot_nibbles(I sum, I unsigned_bytes, I signed_bytes) { return dot(sum, unsigned_bytes, signed_bytes); }

@@ -61,8 +61,10 @@ KVFOLD_INLINE void store_f16(void* p, F x) {
 
 // Integer products. Each lane holds four bytes, and gains the sum of their four products.
 
-// Unsigned bytes up to kUnsignedTop, times signed bytes.
+// Unsigned bytes up to kUnsignedTop, times signed bytes. With kPairedRange, the side that we round must keep the sum of
+// bytes 0 and 1, and of 2 and 3, within one of its range too.
 constexpr int kUnsignedTop = 255;
+constexpr bool kPairedRange = false;
 KVFOLD_INLINE I dot(I sum, I unsigned_bytes, I signed_bytes) {
   const UShorts u = (UShorts)unsigned_bytes;
   const Shorts s = (Shorts)signed_bytes;
@@ -70,11 +72,8 @@ KVFOLD_INLINE I dot(I sum, I unsigned_bytes, I signed_bytes) {
   return sum + (even >> 16) + (odd >> 16) + ((I)((U)even << 16) >> 16) + ((I)((U)odd << 16) >> 16);
 }
 
-// (Unsigned bytes - kByteBias), times signed bytes from -127 to 127. `Bytes` holds what is worth preparing only once.
+// What stored codes of 0 to 255 must lose before they take the unsigned side: 0 or 128.
 constexpr int kByteBias = 0;
-using Bytes = I;
-KVFOLD_INLINE Bytes prepare_bytes(I codes) { return codes; }
-KVFOLD_INLINE I dot_bytes(I sum, Bytes codes, I signed_bytes) { return dot(sum, codes, signed_bytes); }
 
 // `dot` where one side is at most 15. With kNarrowSums the sums are a cheaper kind, which start at zero, take at most
 // eight products, and are then widened.

@@ -43,6 +43,8 @@ KVFOLD_INLINE F abs(F x) { return (F)((I)x & 0x7FFFFFFF); }
 KVFOLD_INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
 KVFOLD_INLINE I low_nibbles(I x) { return x & 0x0F0F0F0F; }
 KVFOLD_INLINE I high_nibbles(I x) { return x >> 4 & 0x0F0F0F0F; }
+KVFOLD_INLINE I minus_128(I bytes) { return bytes ^ static_cast<int32_t>(0x80808080); }
+KVFOLD_INLINE I minus_bias(I bytes) { return kByteBias ? minus_128(bytes) : bytes; }
 
 KVFOLD_INLINE I lane_indices() {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -65,6 +67,19 @@ KVFOLD_INLINE F reduce_four(const F (&x)[4], const Combine& combine, std::intege
 }
 
 constexpr std::make_integer_sequence<int, kWidth> kEveryLane;
+
+template <int... kLanes>
+KVFOLD_INLINE F neighbours(F x, std::integer_sequence<int, kLanes...>) {
+  return __builtin_shufflevector(x, x, (kLanes ^ 1)...);
+}
+
+// The largest lane of this is the range that the numbers need, if they are to be rounded for `dot`.
+template <bool kPositive = false, bool kPaired = kPairedRange>
+KVFOLD_INLINE F extent(F x) {
+  if constexpr (!kPaired) return kPositive ? x : abs(x);
+  const F pairs = x + neighbours(x, kEveryLane);
+  return kPositive ? pairs : max(abs(x), abs(pairs));
+}
 
 KVFOLD_INLINE F sum_four(const F (&x)[4]) {
   return reduce_four(x, [](F a, F b) { return a + b; }, kEveryLane);

@@ -32,9 +32,11 @@ def matrix(rows, columns):
 
 
 def whole_activations(tokens, columns):
-    """Activations that 8 bits in blocks of 32 hold exactly."""
+    """Activations that 8 bits in blocks of 32 hold exactly, even on AVX2, where neighbours share the range."""
     x = torch.randint(-127, 128, (tokens, columns)).float()
     x[:, ::32] = 127
+    even, odd = x[:, 0:-1:2], x[:, 1::2]
+    odd[(even + odd).abs() > 127] *= -1
     return x * (2.0 ** torch.randint(-9, -5, (tokens, columns // 32 + 1))).repeat_interleave(32, dim=1)[:, :columns]
 
 
@@ -68,7 +70,7 @@ def test_every_tile_height(rig, element):
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_the_largest_codes_do_not_saturate(rig, element, tokens):
     signs = torch.tensor([1.0, -1.0]).repeat(16)[:, None].expand(32, 256)
-    check(rig, signs[:tokens] * 127, [signs * 127], [element], lossless_error(rig.backend, element))
+    check(rig, signs[:tokens] * 127, [signs * 127], [element])
 
 
 @every_weight_format
