@@ -126,7 +126,7 @@ def attention(setup: Setup) -> Iterator[Row]:
             raise AssertionError(f"attention over the {kv} cache is {error:.3f} from SDPA's")
         yield {
             "benchmark": f"decode attention, {kv} cache, batch {setup.batch}, depth {setup.depth:,}",
-            "kvfold": f"{ours * 1e6:,.0f} us, {rate / 1e9:,.0f} GB/s ({rate / copy_rate:.0%} of a copy), error {error:.3f}",
+            "kvfold": f"{ours * 1e6:,.0f} us, {rate / 1e9:,.0f} GB/s ({rate / copy_rate:.0%} of a copy's rate)",
             "baseline": f"{theirs * 1e6:,.0f} us (bf16 SDPA: {kernel})",
             "speed-up": f"{theirs / ours:.2f}x",
             "H100 target": f"{speed_up}x{f' and {share:.0%}' if share else ''}: "

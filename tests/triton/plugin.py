@@ -1,6 +1,7 @@
 """A pytest plugin for runs with KVFOLD_BACKEND=triton: it shares tests among processes, and speeds the interpreter."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import triton
 from triton.runtime import interpreter
@@ -16,10 +17,19 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure():
-    """Nearly half of the interpreter's time goes into two things that change no result."""
-    if triton.knobs.runtime.interpret:
-        # Each call of a helper patches all of triton.language again, as the kernel's launch has just done.
-        interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
-        # Each integer sum is repeated in 64 bits, for an assertion that is off outside debug mode.
-        builder = interpreter.interpreter_builder
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    """Half of the interpreter's time goes into two things that change no result."""
+    if not triton.knobs.runtime.interpret:
+        return
+    # Each launch, and each call of a helper, patches all of triton.language. Once for each module is enough.
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+    # Each integer sum is repeated in 64 bits, for an assertion that is off outside debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

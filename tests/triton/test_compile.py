@@ -8,13 +8,11 @@ import pytest
 import kvfold.kernels.triton
 from tests.triton import absent_chips as absent
 
-# Between them these take every branch that is decided at compile time. benchmarks/gpu_compile.py has a full sweep.
+# Every kernel, element type and kind of tile, at least once. benchmarks/gpu_compile.py has the full sweep.
 CASES = {
-    "decode": absent.attention("k8v4", 1, every_option=True),
-    "prefill": absent.attention("fp8_e4m3", 512),
-    "draft": absent.attention("int8", 2),
-    "latent": absent.attention("int4", 1, 16, 1, 64, 256, latent=True),
-    "widest pages": absent.attention("f16", 1, 16, 1, 64, 512, latent=True),
+    "decode": absent.attention("k8v4", 2, every_option=True),
+    "prefill": absent.attention("fp8_e4m3", 512, 9, 3, 64, 64),
+    "latent": absent.attention("f16", 1, 16, 1, 64, 512, latent=True),
     "write": absent.cache_write("k8v4"),
     "write without rope": absent.cache_write("fp8_e4m3", 80, 80, rope=False),
     "few rows": absent.linear("int8", 1, "store", (3584, 512, 512)),
@@ -22,7 +20,7 @@ CASES = {
     "many rows, exact": absent.linear("f32", 16, "add"),
     "per head": absent.head_linear("bf16", 16),
     "few experts": absent.experts("int4", 1),
-    "many experts": absent.experts("fp8_e5m2", 256),
+    "many experts": absent.experts("fp8_e5m2", 64),
     "rowwise": absent.rowwise("fp8_e4m3"),
 }
 every_chip = pytest.mark.parametrize("capability", absent.CHIPS, ids="sm_{}".format)

@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 INTERPRETED = {"KVFOLD_BACKEND": "triton", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 # A GPU machine may have none of these, and kvfold's extension unbuilt.
@@ -19,12 +17,11 @@ def python(*arguments, **environment):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("share", ["0/2", "1/2"])
-def test_under_the_interpreter(share):
-    options = ["-q", "-p", "no:cacheprovider", "-p", "tests.triton.plugin", "--share", share]
+def test_under_the_interpreter():
+    options = ["-q", "-p", "no:cacheprovider", "-p", "tests.triton.plugin"]
     run = python("-m", "pytest", *options, "tests/kernels", "tests/triton/running", **INTERPRETED)
     assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-2000:]
-    assert int(re.search(r"(\d+) passed", run.stdout)[1]) > 300
+    assert int(re.search(r"(\d+) passed", run.stdout)[1]) > 600
 
 
 def test_the_gpu_check_needs_only_torch_transformers_triton_and_pytest(tmp_path):

@@ -26,7 +26,7 @@ def low_bit_linear(
     The gradient is that of the dequantized weights, so a back end's rounding of activations is passed straight through.
     """
     if torch.is_grad_enabled() and x.requires_grad:
-        y: Tensor = _Product.apply(x, backend, tuple(weights), input_scale)
+        y: Tensor = _Product.apply(x, backend, tuple(weights), input_scale)  # type: ignore[no-untyped-call]
     else:
         y = _multiply(x, backend, tuple(weights), input_scale)
     return (y if bias is None else y + bias).to(x.dtype)

@@ -101,13 +101,13 @@ def test_tiles_that_fill_the_matrix_units(rig, kv):
 
 
 def test_runs_of_either_form_in_any_order(rig):
-    """Nine programs fill the interpreter's chip, so nothing is split, and one run outlasts the look-ahead."""
+    """Three programs fill the interpreter's chip, so nothing is split, and one run outlasts the look-ahead."""
     shape = Shape("int8", 1, 1, 16, 16)
-    step = Step.random(rig, shape, (140 * PAGE + 3, 1), *[(1, 1)] * 8, keep_open=True)
+    step = Step.random(rig, shape, (140 * PAGE + 3, 1), *[(1, 1)] * 2, keep_open=True)
     step.batch.packed_table[0, [0, 2, 3, 5]] = -1
-    queries = shape.queries(9)
+    queries = shape.queries(3)
     reference = attend(rig, shape, queries)
-    ReferenceBackend(rig.backend.device).run([reference], 9, [step.batch])
+    ReferenceBackend(rig.backend.device).run([reference], 3, [step.batch])
     assert_close(step.actual(queries)[0], reference.out.cpu(), HALF)
 
 
@@ -155,6 +155,7 @@ def test_indices_that_the_host_cannot_check_give_nan(rig, rows, index):
     assert out[:, 1:].isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
 def test_nan_logits_still_choose_experts_that_exist(rig):
     chosen, shares = rig.output(1, 3, dtype=torch.int32), rig.output(1, 3)
     logits = rig.input(torch.full((1, 12), torch.nan))

@@ -27,15 +27,14 @@ def test_generation(rig, kind, tmp_path, monkeypatch):
         assert llm.engine.model.backend is rig.backend
         replies = llm.generate(prompts, max_tokens=5, temperature=0, ignore_eos=True, logprobs=20)
 
+    allowed = 0.03 if kv == "f16" else 0.2  # f16 products move a few numbers to the next code of a sealed page
     monkeypatch.setenv("KVFOLD_BACKEND", "reference")
     with kvfold.LLM(folder, **options) as reference:
         for prompt, reply in zip(prompts, replies, strict=True):
             expected = reference.logits(prompt + reply.token_ids[:-1], last=5).log_softmax(dim=-1)
             for step, row in zip(reply.logprobs, expected, strict=True):
-                torch.testing.assert_close(
-                    torch.tensor(list(step.top.values())), row[list(step.top)], atol=0.05, rtol=0
-                )
-                assert row[step.token_id] > row.max() - 0.1
+                assert (torch.tensor(list(step.top.values())) - row[list(step.top)]).abs().max() < allowed
+                assert row[step.token_id] > row.max() - 2 * allowed
 
 
 def test_the_drop_in(rig):

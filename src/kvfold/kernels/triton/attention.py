@@ -157,7 +157,8 @@ def _attend_kernel(
     page += split * share
     end = tl.minimum(page + share, end)
 
-    rows, out = (q, up, down * scale, position, until, length), ()
+    rows = (q, up, down * scale, position, until, length)
+    out: tl.tuple = ()
     for _ in tl.static_range(tl.constexpr(VALUES.slabs)):
         out += (tl.full([ROWS, VALUES.slab], 0.0, tl.float32),)
     state = (tl.full([ROWS], float("-inf"), tl.float32), tl.full([ROWS], 0.0, tl.float32), out)

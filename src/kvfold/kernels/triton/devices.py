@@ -78,7 +78,7 @@ class Interpreter:
     """Stands in for a chip small enough that tests split their work as a real one would."""
 
     name = "interpreter"
-    chip = Chip(processors=2, shared_memory=1 << 17)
+    chip = Chip(processors=1, shared_memory=1 << 17)
     pinned = False
     _running = threading.Lock()  # the interpreter keeps the running program's index in a global
 

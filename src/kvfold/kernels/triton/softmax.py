@@ -54,7 +54,7 @@ def query_range(queries: tl.tensor, latent_queries: tl.tensor, KEYS: tl.constexp
 
 @triton.jit
 def _query_slabs(queries: tl.tensor, up: tl.tensor, PART: tl.constexpr) -> tl.tuple:
-    slabs = ()
+    slabs: tl.tuple = ()
     for slab in tl.static_range(tl.constexpr(PART.slabs)):
         slabs += (_operand(_load(queries, slab * PART.slab, PART.slab, PART.dim) * up[:, None], PART.element),)
     return slabs
@@ -103,7 +103,7 @@ def attend_run(
         if slope is not None:
             scores += slope[:, None] * (offset - (position - start)[:, None])
         if mask_rows is not None:
-            given = tl.load(mask_rows[:, None] + (start + offset).to(tl.int64) * mask_step, offset < length - start, 0)
+            given = tl.load(mask_rows[:, None] + (offset + start).to(tl.int64) * mask_step, offset < length - start, 0)
             if mask_rows.dtype.element_ty.is_floating():
                 scores += given
             else:
@@ -119,7 +119,8 @@ def attend_run(
         weights = tl.exp2((scores - base[:, None]) * LOG2_E + (LIFT + HALVED))
         kept = tl.exp(previous - base)
         total = total * kept + tl.sum(weights, 1) * (1 / (1 + HALVED))
-        rounded, summed = _operand(weights, SUMMED), ()
+        rounded = _operand(weights, SUMMED)
+        summed: tl.tuple = ()
         for slab in tl.static_range(tl.constexpr(VALUES.slabs)):
             values = read(data, VALUES, slab, length - start)
             if latent_queries is not None:

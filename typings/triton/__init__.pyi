@@ -1,0 +1,9 @@
+# Triton ships no types. This lets mypy check the bodies and signatures of kernels under strict settings.
+from collections.abc import Callable
+from typing import Any, overload
+
+@overload
+def jit(fn: Callable[..., Any], /) -> Any: ...
+@overload
+def jit(*, do_not_specialize: list[str]) -> Callable[[Callable[..., Any]], Any]: ...
+def __getattr__(name: str) -> Any: ...
