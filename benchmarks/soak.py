@@ -30,7 +30,11 @@ TOOLS = [{"type": "function", "function": {"name": "note", "parameters": SCHEMA}
 
 def make_request(draw: random.Random) -> tuple[str, dict]:
     document = " ".join(random.Random(draw.randrange(40)).choices(TEXT.split(), k=draw.randrange(5, 250)))
-    body = {"stream": draw.random() < 0.5, "max_tokens": draw.randrange(1, draw.choice([60, 60, 400])), "seed": draw.randrange(1000)}
+    body = {
+        "stream": draw.random() < 0.5,
+        "max_tokens": draw.randrange(1, draw.choice([60, 60, 400])),
+        "seed": draw.randrange(1000),
+    }
     body |= draw.choice([{}, {"temperature": 0}, {"n": 3}, {"stop": ["the"]}, {"cache_salt": "other"}])
     if draw.random() < 0.35:
         prompt = draw.choice([document, draw.choices(range(3, 300), k=draw.randrange(1, 900))])

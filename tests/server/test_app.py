@@ -56,12 +56,45 @@ def test_a_fault_of_ours_is_reported_without_its_text(stream):
     assert "inner detail" not in response.text
 
 
+@pytest.mark.parametrize("reading", [True, False])
+def test_shutdown_tells_a_client_but_does_not_wait_for_it_to_read(monkeypatch, reading):
+    monkeypatch.setattr(exchange, "FAREWELL_SECONDS", 0.01)
+    bodies = []
+
+    async def run():
+        incoming, begun = asyncio.Queue(), asyncio.Event()
+        incoming.put_nowait({"type": "http.request", "body": b'{"prompt": "a", "stream": true}'})
+
+        async def write(message):
+            if "body" in message:
+                bodies.append(message["body"])
+                if not reading:
+                    await asyncio.Event().wait()
+            begun.set()
+
+        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
+        task = asyncio.create_task(create_app(Service(pause=600), ServerOptions())(scope, incoming.get, write))
+        await begun.wait()
+        task.cancel()  # as uvicorn does when the time for draining is over
+        return (await asyncio.wait([task], timeout=120))[0]
+
+    assert asyncio.run(run())
+    assert b"shutting_down" in bodies[-1]
+
+
 def test_other_sites_are_kept_out_by_default():
     page = {"Origin": "https://other.example"}
     preflight = send(Service(), "OPTIONS", headers=page | {"Access-Control-Request-Method": "POST"})
     assert "access-control-allow-origin" not in preflight.headers
     assert send(Service(), content='{"prompt": "a"}', headers=page | {"Content-Type": "text/plain"}).status_code == 403
+    own_page = {"Origin": "http://localhost"}  # a page that seems to be the server's own is not asked about
+    assert send(Service(), json={"prompt": "a"}, headers=own_page).status_code == 403
     assert send(Service(), content='{"prompt": "a"}').status_code == 200
+
+
+def test_a_wrong_route_is_told_the_right_ones():
+    response = send(Service(), path="/chat/completions")
+    assert (response.status_code, "/v1/chat/completions" in response.json()["error"]["message"]) == (404, True)
 
 
 def test_health_fails_with_no_engine():

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from kvfold.engine.prompts import PromptEncoder
+from kvfold.errors import ContextLengthError
 from kvfold.models import load_tokenizer
 from kvfold.server.chat import ChatRenderer
 from kvfold.server.schemas import ChatRequest
@@ -28,7 +30,8 @@ REQUEST = {
 
 def render(folder, **fields):
     tokenizer = load_tokenizer(folder)
-    prompt = ChatRenderer(tokenizer).render(ChatRequest.parse(json.dumps(REQUEST | fields).encode()))
+    renderer = ChatRenderer(PromptEncoder(tokenizer, 2048))
+    prompt = renderer.render(ChatRequest.parse(json.dumps(REQUEST | fields).encode()))
     return tokenizer.decode(prompt.token_ids), prompt
 
 
@@ -52,3 +55,16 @@ def test_the_end_of_the_prompt_says_whether_the_model_thinks(tmp_path, end, thin
     save_tiny_tokenizer(save_tiny_model(tmp_path), CHAT_TEMPLATE + "{{ end }}")
     _, prompt = render(tmp_path, chat_template_kwargs={"end": end})
     assert (prompt.thinking, prompt.may_think) == (thinking, may_think)
+
+
+@pytest.mark.parametrize("family", ["llama", "baichuan"])
+def test_a_huge_text_is_refused_before_it_is_tokenized_wherever_it_is(tmp_path, family):
+    huge = "word " * 300_000
+    call = CALL | {"function": {"name": "find", "arguments": {"city": huge}}}
+    save_tiny_model(tmp_path, family)
+    for fields in (
+        {"tools": [{"function": {"name": "find", "description": huge}}]},
+        {"messages": [{"role": "assistant", "tool_calls": [call]}]},
+    ):
+        with pytest.raises(ContextLengthError, match=r"at least \d+ tokens.* 2048"):
+            render(tmp_path, **fields)

@@ -71,6 +71,20 @@ def test_an_optional_call_is_free_unless_something_is_promised():
     check(compiled(tools=TOOLS, response_format=schema_format(COUNT)), [ONE, '{"n": 1}'], ["prose"])
 
 
+def test_a_tool_takes_only_the_arguments_that_it_lists_unless_it_says_otherwise():
+    def takes_others(**parameters):
+        constraint = compiled(tools=[tool("f", {"type": "object", **parameters})], tool_choice="required")
+        return accepts(constraint, call("f", {"other": 1}))
+
+    listed = {"n": {"type": "integer"}}
+    assert not takes_others(properties={})
+    assert not takes_others(properties=listed)
+    assert takes_others()
+    assert takes_others(properties=listed, additionalProperties=True)
+    assert takes_others(properties=listed, required=["other"])
+    assert takes_others(properties=listed, allOf=[{"properties": {"other": {}}}])
+
+
 def test_a_thought_may_come_first():
     fields = {"response_format": {"type": "json_object"}}
     check(compiled(may_think=True, **fields), ["{}", "<think>\na {\n</think>\n\n{}"], ["<think>a</think>b"])

@@ -16,6 +16,7 @@ from kvfold import KvfoldError
 from kvfold.server import limits
 from kvfold.server.replicas import application
 from kvfold.server.replicas.cluster import share_cores
+from kvfold.server.replicas.deployments import with_absolute_paths
 from tests.server.process import KEY, PATIENCE, Server, ServerProcess, is_alive, wait_until
 
 # What the dashboard does with the config that `serve deploy` sends it. The cluster lasts until standard input closes.
@@ -88,10 +89,11 @@ def test_leaving_cancels_through_serves_proxy(deployed, stream):
 
 
 def test_joining_a_cluster_and_leaving_it_as_it_was(deployed, model, tmp_path):
-    arguments = "--model", model, "--no-kv-dir", "--ray-address", deployed.ray_address
+    arguments = "--model", model, "--no-kv-dir", "--threads", 1, "--ray-address", deployed.ray_address
     joined = ServerProcess(tmp_path, *arguments, home=deployed.home)
     try:
         assert says_its_line(joined)
+        assert 0 < joined.metric("engine_kv_memory") <= psutil.virtual_memory().total / 4  # at most half of the CPUs
         joined.process.terminate()
         assert joined.process.wait(PATIENCE) == 0
     finally:
@@ -120,3 +122,10 @@ def test_cores_are_shared_out_node_by_node():
     for replicas, threads in ((3, None), (2, 2), (1, 0)):
         with pytest.raises(KvfoldError, match="do not fit"):
             share_cores([2], replicas, threads)
+
+
+def test_replicas_get_paths_that_hold_in_any_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "local").mkdir()
+    given = {"model": "local", "draft_model": "on/the-hub", "kv_dir": "not-yet"}
+    assert with_absolute_paths(given) == given | {name: str(tmp_path / given[name]) for name in ("model", "kv_dir")}

@@ -55,6 +55,32 @@ def test_a_model_with_no_tokenizer_takes_token_ids(tmp_path):
         assert "no tokenizer" in ask(llm, messages=QUESTION).message
 
 
+def test_tags_that_the_tokenizer_counts_as_special(tmp_path):
+    file = save_tiny_model(tmp_path) / "tokenizer.json"
+    file.write_text(file.read_text().replace('"special": false', '"special": true'))
+    with LLM(tmp_path, threads=1) as llm:
+        (opening,) = llm.tokenizer.encode("<think>")
+        assert opening in llm.tokenizer.special_ids
+        fields = {"logit_bias": {str(opening): 100}, "max_tokens": 2}
+        assert ask(llm, messages=QUESTION, **fields)["message"]["reasoning_content"] == "<think>"
+        assert ask(llm, prompt="a", **fields)["text"] == ""
+        check_forced_call(llm)
+
+
+def test_a_grammar_ignores_an_eos_id_that_the_model_does_not_have(tmp_path):
+    with LLM(save_tiny_model(tmp_path, eos_token_id=[2, 5000]), threads=1) as llm:
+        check_forced_call(llm)
+
+
+def test_the_listed_context_is_one_that_the_memory_holds(tmp_path):
+    with LLM(save_tiny_model(tmp_path), threads=1, kv_memory="100kB") as llm:
+        (status,) = asyncio.run(Worker(llm, "model").status())
+        assert status.max_context < llm.max_context
+        prompt = [5] * (status.max_context - 2)
+        assert ask(llm, prompt=prompt, max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
+        assert ask(llm, prompt=prompt, max_tokens=3).code == "context_length_exceeded"
+
+
 @pytest.mark.hub
 def test_smollm2_whose_template_drops_tools():
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", threads=1) as llm:

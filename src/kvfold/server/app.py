@@ -53,7 +53,8 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> Response:
-        response = Failure(error.detail, error.status_code).response()
+        hint = f": this server generates at POST {' and '.join(_SCHEMAS)}, and lists its model at GET /v1/models"
+        response = Failure(error.detail + hint, error.status_code).response()
         response.headers.update(error.headers or {})
         return response
 

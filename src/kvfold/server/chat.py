@@ -6,10 +6,10 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from kvfold.engine.prompts import PromptEncoder
 from kvfold.errors import KvfoldError
-from kvfold.models import Tokenizer
 from kvfold.server.errors import ApiError
-from kvfold.server.reply import CALL, END_CALL, END_THINK, THINK, Piece, ReplyParser
+from kvfold.server.reply import CALL, END_CALL, END_THINK, TAGS, THINK, Piece, ReplyParser
 from kvfold.server.schemas import ChatRequest
 
 Json = dict[str, Any]
@@ -34,8 +34,11 @@ class ChatPrompt:
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, encoder: PromptEncoder) -> None:
+        self._encoder = encoder
+        self._tokenizer = tokenizer = encoder.tokenizer
+        # Some tokenizers count the tags as special tokens. The reply's parser and its grammar must still see them.
+        self.tag_ids = frozenset(id for id in tokenizer.special_ids if self._text([id]) in TAGS)
 
     def render(self, request: ChatRequest) -> ChatPrompt:
         if reserved := _RESERVED & request.chat_template_kwargs.keys():
@@ -49,7 +52,7 @@ class ChatRenderer:
         tools = [tool.model_dump(exclude_none=True) for tool in request.shown_tools]
         if not self._writes_hermes:
             messages, tools = _in_plain_messages(messages, tools, has_system=self._has_system), []
-        ids = self._tokenizer.encode_chat(messages, tools=tools or None, **request.chat_template_kwargs)
+        ids = self._encoder.chat(messages, tools or None, request.chat_template_kwargs)
         end = self._text(ids[-16:]).rstrip()
         return ChatPrompt(ids, end.endswith(THINK), self._can_think and not end.endswith(END_THINK))
 

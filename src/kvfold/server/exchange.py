@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
@@ -17,6 +17,7 @@ from kvfold.server.responses import Answer, Json, answer_for
 from kvfold.server.service import Accepted, AnyRequest, Delta, Service
 
 KEEP_ALIVE_SECONDS = 5.0
+FAREWELL_SECONDS = 1.0
 CLIENT_LEFT = 499  # nginx's status for it; it is counted, never sent
 
 _STREAM_HEADERS = [
@@ -44,7 +45,9 @@ class Exchange:
         except ClientDisconnect:
             return CLIENT_LEFT
         except asyncio.CancelledError:  # the top of this request's task, so there is nobody to pass it on to
-            await self.fail(Failure("the server is shutting down", 503, code="shutting_down"))
+            with suppress(TimeoutError):  # a client that has stopped reading must not keep the process alive
+                async with asyncio.timeout(FAREWELL_SECONDS):
+                    await self.fail(Failure("the server is shutting down", 503, code="shutting_down"))
             return CLIENT_LEFT
         except Exception as error:
             failure = explain(error)

@@ -1,6 +1,7 @@
 """Holds a reply to a JSON schema or to tool calls, through llguidance."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from kvfold.server.schemas import ChatRequest, Function
 # The spacing of `json.dumps`. Free white space lets a small model ramble for ever, and templates write a past call
 # with this spacing, so the next turn's prompt matches the cached tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_NO_ARGUMENTS: dict[str, Any] = {"properties": {}}
+_OTHER_ARGUMENTS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the reply
 
 
@@ -51,8 +53,17 @@ def _call(function: Function) -> str:
     head = json.dumps(f'\n{{"name": "{function.name}", "arguments": ')
     # As with OpenAI, only a strict tool is refused for a keyword that cannot be enforced.
     options = {} if function.strict else {"lenient": True, "coerce_one_of": True}
-    arguments = _json((function.parameters or _NO_ARGUMENTS) | {"type": "object"}, "tools", **options)
+    arguments = _json(_closed(function.parameters or _NO_ARGUMENTS) | {"type": "object"}, "tools", **options)
     return f'{head} {arguments} "}}\\n{END_CALL}"'
+
+
+def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A function takes only the arguments that it lists, though JSON Schema would let the model make up others."""
+    listed, required = parameters.get("properties"), parameters.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or parameters.keys() & _OTHER_ARGUMENTS:
+        return parameters
+    complete = all(isinstance(name, str) and name in listed for name in required)
+    return parameters | {"additionalProperties": False} if complete else parameters
 
 
 def _json(schema: dict[str, Any], param: str, **options: bool) -> str:
@@ -166,4 +177,5 @@ class _Vocabulary:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:500]
+    """The error's first line, without its place in our own grammar."""
+    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0][:500])

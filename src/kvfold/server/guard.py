@@ -29,9 +29,9 @@ class Guard:
             matches = hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key_digest)
             if not matches or scheme.lower() != "bearer":
                 return Failure("send the API key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
-        # Browsers ask before they post JSON to another site, but not before they post the same bytes as plain text.
-        unasked = scope["method"] == "POST" and not headers.get("content-type", "").startswith("application/json")
-        if unasked and "origin" in headers and not {"*", headers["origin"]} & set(self._origins):
+        # A browser posts without asking first if the body is plain text, or if the page's own name now leads here (DNS
+        # rebinding). It always names the page's origin, though, and this server has no pages.
+        if scope["method"] == "POST" and "origin" in headers and not {"*", headers["origin"]} & set(self._origins):
             return Failure("this origin is not allowed: see --cors-origin", 403)
         return None
 

@@ -1,13 +1,13 @@
 """The slow work that comes before a request is queued: templates, tokens and grammars. It runs off the event loop."""
 
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from kvfold.engine import LLM
-from kvfold.errors import ContextLengthError
-from kvfold.models import Tokenizer
+from kvfold.engine.prompts import PromptEncoder
 from kvfold.server.chat import ChatRenderer
 from kvfold.server.errors import ApiError
 from kvfold.server.grammar import Constraint, GrammarCompiler, reply_grammar
@@ -17,9 +17,6 @@ from kvfold.server.service import AnyRequest
 
 _SAME_NAME = {"temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos", "cache_salt"}
 _PENALTIES = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
-_QUICK_CHARACTERS = 1 << 20
-_SLICE = 1 << 16
-_TOKENS_A_CUT = 64  # more than cutting a text in two can add
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,7 @@ class Choice:
     constraint: Constraint | None = None
     parser: ReplyParser | None = None
     echo: str | None = None
+    shown: frozenset[int] = frozenset()  # special tokens that the parser reads
 
 
 class Preparer:
@@ -39,7 +37,8 @@ class Preparer:
         self._llm = llm
         self._compiler_lock = threading.Lock()
 
-    def choices(self, request: AnyRequest) -> list[Choice]:
+    def choices(self, request: AnyRequest) -> Iterator[Choice]:
+        """One at a time, so that a prompt which is refused spares the work on those after it."""
         options = request.model_dump(include=_SAME_NAME | _PENALTIES) | {
             "max_tokens": request.token_limit,
             "logit_bias": {int(token): bias for token, bias in request.logit_bias.items()},
@@ -47,21 +46,17 @@ class Preparer:
         }
         return self._chat(request, options) if isinstance(request, ChatRequest) else self._plain(request, options)
 
-    def _plain(self, request: CompletionRequest, options: dict[str, Any]) -> list[Choice]:
+    def _plain(self, request: CompletionRequest, options: dict[str, Any]) -> Iterator[Choice]:
         options |= {"logprobs": request.logprobs, "prompt_logprobs": request.logprobs if request.echo else None}
-        choices = []
         for prompt in request.prompt:
             if isinstance(prompt, str):
-                self._refuse_hopeless(prompt)
-                ids, text = self._tokenizer.encode(prompt), prompt
+                ids, text = self._encoder.text(prompt), prompt
             else:
                 ids, text = prompt, self._decode(prompt) if request.echo else ""
-            choices += [Choice(ids, i, options, echo=text if request.echo else None) for i in range(request.n)]
-        return choices
+            yield from (Choice(ids, i, options, echo=text if request.echo else None) for i in range(request.n))
 
-    def _chat(self, request: ChatRequest, options: dict[str, Any]) -> list[Choice]:
+    def _chat(self, request: ChatRequest, options: dict[str, Any]) -> Iterator[Choice]:
         options |= {"logprobs": request.top_logprobs if request.logprobs else None}
-        self._refuse_hopeless("".join(message.content for message in request.messages))
         prompt = self._renderer.render(request)
         constraint = None
         if grammar := reply_grammar(request, thinking=prompt.thinking, may_think=prompt.may_think):
@@ -72,49 +67,30 @@ class Preparer:
             constraint = compiler.compile(grammar)
         calls: CallPlaces = "anywhere" if request.reply_schema is None else "first"
         calls = calls if request.shown_tools else "nowhere"
-        return [
-            Choice(
-                prompt.token_ids,
-                sample,
-                options,
-                constraint and constraint.copy(),
-                ReplyParser(thinking=prompt.thinking, calls=calls),
-            )
-            for sample in range(request.n)
-        ]
+        for sample in range(request.n):
+            parser, own = ReplyParser(thinking=prompt.thinking, calls=calls), constraint and constraint.copy()
+            yield Choice(prompt.token_ids, sample, options, own, parser, shown=self._renderer.tag_ids)
 
     def _decode(self, ids: list[int]) -> str:
         return self._llm.tokenizer.decode(ids) if self._llm.tokenizer else ""
 
-    def _refuse_hopeless(self, text: str) -> None:
-        """Tokenizing megabytes takes seconds, so count a huge text slice by slice, and stop once it cannot fit."""
-        if len(text) <= max(_QUICK_CHARACTERS, 8 * self._llm.max_context):
-            return
-        least = 0
-        for start in range(0, len(text), _SLICE):
-            least += len(self._tokenizer.encode(text[start : start + _SLICE])) - _TOKENS_A_CUT
-            if least > self._llm.max_context:
-                raise ContextLengthError(
-                    f"the prompt has at least {least} tokens, and the context is {self._llm.max_context}"
-                )
-
     @property
-    def _tokenizer(self) -> Tokenizer:
+    def _encoder(self) -> PromptEncoder:
         if self._llm.tokenizer is None:
             raise ApiError("the model has no tokenizer, so it takes only token ids, at /v1/completions")
-        return self._llm.tokenizer
+        return PromptEncoder(self._llm.tokenizer, self._llm.max_context)
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._tokenizer)
+        return ChatRenderer(self._encoder)
 
     @cached_property
     def _compiler(self) -> GrammarCompiler:
-        tokenizer, engine = self._tokenizer, self._llm.engine
+        tokenizer, engine = self._encoder.tokenizer, self._llm.engine
         return GrammarCompiler(
             tokenizer.token_bytes,
-            tokenizer.special_ids,
-            engine.eos_ids,
+            tokenizer.special_ids - self._renderer.tag_ids,
+            [id for id in engine.eos_ids if 0 <= id < engine.vocab],  # a config may name others, which are never drawn
             lambda text: tokenizer.encode(text, add_special_tokens=False),
             max(engine.vocab, len(tokenizer.token_bytes)),
         )

@@ -16,6 +16,7 @@ from kvfold.server.limits import parse_object
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
+TAGS = (THINK, END_THINK, CALL, END_CALL)
 CallPlaces = Literal["nowhere", "first", "anywhere"]
 
 # A call that starts like this is streamed as it comes. Any other is held until it ends, and then parsed whole.

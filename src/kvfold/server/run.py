@@ -50,6 +50,7 @@ def run_server(workers: AbstractContextManager[Service], options: ServerOptions,
             log_config=None,
             access_log=False,
             ws="none",
+            lifespan="off",  # nothing uses it, and a second Ctrl-C would end its task with a traceback
             timeout_keep_alive=75,  # longer than clients keep an idle connection, or their next request races its close
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )

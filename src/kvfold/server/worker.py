@@ -26,7 +26,7 @@ class Worker:
         llm.engine.start()
 
     async def status(self) -> list[Status]:
-        return [Status(self._replica, self._model, self._llm.max_context, asdict(self._llm.stats()))]
+        return [Status(self._replica, self._model, self._llm.engine.usable_context, asdict(self._llm.stats()))]
 
     async def generate(self, request: AnyRequest) -> AsyncGenerator[list[Event]]:
         engine, inbox = self._llm.engine, _Inbox(eager=request.stream)
@@ -53,18 +53,20 @@ class Worker:
                 engine.cancel(sequence)
 
     def _prepare(self, request: AnyRequest, inbox: "_Inbox") -> tuple[list[Choice], list[Request]]:
-        choices = self._preparer.choices(request)
-        return choices, [
-            self._llm.engine.request(
+        choices, sequences = [], []
+        for index, choice in enumerate(self._preparer.choices(request)):
+            sequence = self._llm.engine.request(
                 choice.prompt,
                 choice.options,
                 listener=partial(inbox.put, index),
                 sample=choice.sample,
                 constraint=choice.constraint,
                 chat=choice.parser is not None,
+                shown=choice.shown,
             )
-            for index, choice in enumerate(choices)
-        ]
+            choices.append(choice)
+            sequences.append(sequence)
+        return choices, sequences
 
 
 class _Inbox:

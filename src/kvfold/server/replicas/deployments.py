@@ -48,6 +48,9 @@ class Replica:
         from kvfold.server.worker import Worker
 
         self._llm = LLM(**arguments, threads=min(cpus, available_cores()))  # Ray counts hardware threads
+        if arguments.get("kv_memory") is None and arguments.get("device") != "cuda":
+            # Caches fill up to their caps, so each replica cannot have half of what is free.
+            self._llm.engine.keep_share_of_memory(min(1, cpus / _node_cpus()))
         self._worker = Worker(self._llm, name, replica=context.replica_id.unique_id)
 
     async def generate(self, request: AnyRequest) -> AsyncGenerator[list[Event]]:
@@ -83,18 +86,20 @@ def bind_replicas(arguments: Mapping[str, Any], *, count: int = 1, threads: int 
         Replica,
         num_replicas=count,
         ray_actor_options={"num_cpus": threads, "num_gpus": int(device == "cuda")},
-        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),  # type: ignore[arg-type]
         health_check_period_s=2,
         max_constructor_retry_count=count,
         **_SETTINGS,
     )
-    # Replicas have a working directory of their own.
-    folders = {
-        name: str(Path(path).absolute())
-        for name in ("model", "draft_model", "kv_dir")
-        if (path := arguments.get(name)) and Path(path).is_dir()
-    }
-    return deployment.bind(arguments["model"], {**arguments, **folders}, pin)
+    return deployment.bind(arguments["model"], with_absolute_paths(arguments), pin)
+
+
+def with_absolute_paths(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Replicas have a working directory of their own. A `kv_dir` is a path even if it does not exist yet."""
+    paths = {name: path for name in ("model", "draft_model") if (path := arguments.get(name)) and os.path.isdir(path)}
+    if (kv_dir := arguments.get("kv_dir")) and not str(kv_dir).startswith("~"):
+        paths["kv_dir"] = kv_dir
+    return {**arguments, **{name: os.path.abspath(path) for name, path in paths.items()}}
 
 
 def bind_front(args: Mapping[str, Any]) -> Application:
@@ -109,6 +114,11 @@ def bind_front(args: Mapping[str, Any]) -> Application:
     front = serve.deployment(serve.ingress()(Front), ray_actor_options={"num_cpus": 0}, **_SETTINGS)
     application: Application = front.bind(bind_replicas(arguments), options)
     return application
+
+
+def _node_cpus() -> float:
+    here = ray.get_runtime_context().get_node_id()
+    return float(next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here))
 
 
 def _pin(first: int, count: int) -> None:

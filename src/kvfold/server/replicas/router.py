@@ -14,7 +14,9 @@ class PrefixRouter(RequestRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._affinity: Affinity[ReplicaID] = Affinity()
-        self._unsent: Counter[ReplicaID] = Counter()  # chosen, but not yet in Ray's count: a burst is routed in one go
+        # Ray's own counts expire during a long reply, and lag behind a short one. The front is the only sender.
+        self._in_flight: Counter[ReplicaID] = Counter()
+        self._unsent: Counter[ReplicaID] = Counter()  # chosen, but not yet sent: a burst is routed in one go
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
@@ -23,7 +25,7 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # if none of them answers
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
-        loads = {id: (self.replica_queue_len_cache.get(id) or 0) + self._unsent[id] for id in replicas}
+        loads = {id: self._in_flight[id] + self._unsent[id] for id in replicas}
         marks = prefix_marks(pending_request.args[0])
         self._affinity.keep_only(replicas)
         ranked = self._affinity.rank(marks, loads)
@@ -36,6 +38,13 @@ class PrefixRouter(RequestRouter):
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: object) -> None:
         if pending_request.args:  # Ray may have had to take a later choice
             self._affinity.record(prefix_marks(pending_request.args[0]), replica_id)
+
+    def on_send_request(self, replica_id: ReplicaID) -> None:
+        super().on_send_request(replica_id)
+        self._in_flight[replica_id] += 1
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        self._in_flight -= Counter([replica_id])
 
     def _sent(self, replica_id: ReplicaID) -> None:
         self._unsent -= Counter([replica_id])
