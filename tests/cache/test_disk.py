@@ -167,3 +167,20 @@ def test_a_folder_cleared_under_a_running_engine_fills_again(tmp_path):
     sequence.commit(len(TOKENS))
     store.close()
     assert load(tmp_path) == 4
+
+
+def test_a_damaged_file_that_cannot_be_removed_is_read_once(tmp_path, monkeypatch):
+    file_of(tmp_path, save(tmp_path), 1).write_bytes(b"damaged")
+    attempts = []
+    monkeypatch.setattr(disk.os, "unlink", attempts.append)
+    with pytest.warns(RuntimeWarning, match="damaged"):
+        assert load(tmp_path) == 1
+    assert len(attempts) == 1
+
+
+def test_pages_are_still_written_once_the_main_thread_has_ended(tmp_path):
+    sequence, store = opened(tmp_path)
+    store._writer.shutdown()  # as Python does then, before it waits for the other threads
+    forward([sequence.table], [TOKENS])
+    sequence.commit(len(TOKENS))
+    assert load(tmp_path) == 4

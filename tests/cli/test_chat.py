@@ -57,3 +57,8 @@ def test_ctrl_c_stops_a_reply_and_keeps_what_was_said(chat, asked, monkeypatch):
     monkeypatch.setattr(LLM, "_stream", interrupt)
     outcome = chat(stdin=Keyboard("one\ntwo\n"))
     assert (outcome.status, asked[1]) == (0, ["one", "Half a", "two"])
+
+
+def test_an_unknown_command_at_the_keyboard_is_not_asked(chat, asked):
+    outcome = chat(stdin=Keyboard("/quit\n/etc/hosts?\n"))
+    assert (asked, outcome.err.count("/exit")) == ([["/etc/hosts?"]], 2)

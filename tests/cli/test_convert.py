@@ -98,5 +98,9 @@ def test_what_is_refused(source, convert, tmp_path):
     refused("not UTF-8", *calibrate)
     refused("did not write", out="source")
     refused("cannot write", out="text.txt/below")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/tokenizer.json").write_text("mine")
+    refused("already has a tokenizer", out="mine")
+    assert (tmp_path / "mine/tokenizer.json").read_text() == "mine"
     assert convert("done")[0] == 0
     refused("already converted", "--model", tmp_path / "done")

@@ -49,6 +49,8 @@ def test_a_model_without_a_tokenizer_writes_its_own_text(kvfold, tmp_path):
 def test_a_converted_model_is_compared_with_its_original(kvfold, tiny, tmp_path):
     assert kvfold("convert", tmp_path / "small", "-m", tiny, "--weights", "int4").status == 0
     kvfold("eval", "-m", tmp_path / "small").assert_refused("--reference")
+    kvfold("eval", "-m", tmp_path / "small", "--reference", tiny, "--weights", "all").assert_refused("--weights")
+    kvfold("eval", "-m", tiny, "--reference", tmp_path / "small").assert_refused("--reference-weights int4")
     args = "--context", 128, "--kv", "int8", "--passkeys", 0, "--json"
     converted = json.loads(kvfold("eval", "-m", tmp_path / "small", "--reference", tiny, *args).out)
     direct = json.loads(kvfold("eval", "-m", tiny, "--weights", "int4", *args).out)

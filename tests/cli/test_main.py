@@ -51,3 +51,12 @@ def test_an_unknown_flag_is_a_usage_error(kvfold):
     outcome = kvfold("run", "--bogus")
     assert outcome.status == 2
     assert "bogus" in outcome.err
+
+
+def test_version(kvfold):
+    outcome = kvfold("--version")
+    assert (outcome.status, outcome.out) == (0, f"kvfold {__version__}\n")
+
+
+def test_a_closed_standard_input_is_empty(kvfold):
+    kvfold("run", stdin=None).assert_refused("no prompt")

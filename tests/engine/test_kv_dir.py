@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from kvfold.cache.folder import list_shelves
+from kvfold.cli.cache import Action, cache
 from tests.engine.helpers import bit_exact, ids, pages
 from tests.tiny_models import save_tiny_model
 
@@ -87,3 +88,13 @@ def test_engines_share_a_folder_under_its_limit(make, tmp_path):
     (shelf,) = list_shelves(tmp_path)
     assert 0 < shelf.bytes <= 60_000 + 10_000  # each of the two may have been writing a page as the other measured
     assert ask(make, "llama", tmp_path).cached_tokens == 0
+
+
+def test_a_folders_pages_are_cleared_however_its_path_is_written(make, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_tiny_model(tmp_path / "model")
+    ask(make, "./model/", "pages")
+    cache(Action.CLEAR, "another", tmp_path / "pages")
+    assert list_shelves(tmp_path / "pages")[0].pages == 4
+    cache(Action.CLEAR, "model", tmp_path / "pages")
+    assert not list_shelves(tmp_path / "pages")

@@ -125,8 +125,8 @@ def test_the_context_ends_a_reply_and_refuses_a_prompt(make):
             call(ids(71))
     with pytest.raises(ContextLengthError, match="no room for a reply"):
         llm.generate(ids(70))
-    huge = "the " * 10**7
-    for call in (lambda: llm.generate(huge), lambda: llm.chat([{"role": "user", "content": huge}])):
+    huge = "the " * 10**6
+    for call in (lambda: llm.generate(huge), lambda: llm.chat([{"role": "system", "content": huge}, *MESSAGES])):
         with pytest.raises(ContextLengthError, match=r"at least \d+ tokens.* 70"):
             call()
 
@@ -139,6 +139,15 @@ def test_only_a_request_that_cannot_fit_alone_is_refused(make, llm):
         tight.generate(ids(100), max_tokens=30)
     with pytest.raises(ContextLengthError, match=rf"129 tokens.* at least {pages(llm, 3):,} bytes"):
         tight.generate(ids(129))
+
+
+def test_a_share_of_the_memory_is_as_hard_a_cap(make, llm):
+    shared = make(kv="f16", kv_memory=pages(llm, 8))
+    shared.engine.keep_share_of_memory(0.25)
+    shared.generate([ids(100, text) for text in range(4)], max_tokens=1)
+    assert shared.stats().kv_bytes <= shared.stats().kv_memory == pages(llm, 2)
+    with pytest.raises(ContextLengthError, match="holds 128"):
+        shared.generate(ids(129))
 
 
 @pytest.mark.parametrize(

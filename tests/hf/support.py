@@ -53,6 +53,7 @@ def _built(family, seed, fields):
         model = randomize(AutoModelForCausalLM.from_config(config), seed)
     model.config._attn_implementation = "eager"  # the only one that applies softcaps and sinks, and returns weights
     model.generation_config.eos_token_id = None
+    model.name_or_path = model.config.name_or_path = ""  # PEFT would look any name up on the hub, even "None"
     return model
 
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import kvfold
 from kvfold import KvfoldError, PagedCache
-from tests.hf.support import optimized, padded, stock, tokens
+from tests.hf.support import assert_near, optimized, padded, stock, tokens
 from tests.tiny_models import save_tiny_model
 
 MODELS = pytest.mark.parametrize(
@@ -96,3 +96,15 @@ def test_published_weights(name):
     assert torch.equal(kvfold.optimize(model, kv="f16").generate(**inputs, **options, num_beams=2), expected)
     low_bit = kvfold.optimize(model, weights="int8")(**inputs).logits[:, -1]
     assert torch.kl_div(low_bit.log_softmax(1), logits.log_softmax(1), log_target=True).sum(1).max() < 0.05
+
+
+def test_early_exit_drafts_with_fewer_layers():
+    ids, original, model = tokens(1, 20), stock(), optimized(weights="f32")
+    assert torch.equal(model.generate(ids, assistant_early_exit=1, **GREEDY), original.generate(ids, **GREEDY))
+    original.config.num_hidden_layers = model.config.num_hidden_layers = 1  # once the fused decoder has been built
+    assert_near(model(ids).logits, original(ids).logits)
+
+
+def test_a_compiled_model_leaves_the_pages_alone():
+    ids, model = tokens(1, 70), optimized()
+    assert torch.equal(torch.compile(model, backend="eager")(ids).logits, model(ids).logits)

@@ -115,3 +115,19 @@ def test_a_newer_or_damaged_model(fields, message, tmp_path):
         config.write_text(json.dumps(json.loads(config.read_text()) | fields))
     with pytest.raises(KvfoldError, match=message):
         kvfold.load_low_bit(tmp_path)
+
+
+def test_a_tokenizer_that_was_saved_first_is_kept(tmp_path):
+    source, out = save_tiny_model(tmp_path / "source"), tmp_path / "out"
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.add_tokens(["<mine>"])
+    tokenizer.save_pretrained(out)
+    kvfold.save_low_bit(kvfold.optimize(AutoModelForCausalLM.from_pretrained(source), weights="int8"), out)
+    assert "<mine>" in AutoTokenizer.from_pretrained(out).get_vocab()
+
+
+def test_a_saved_config_cannot_choose_the_code_that_runs(tmp_path):
+    kvfold.save_low_bit(optimized(weights="int8"), tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "flex_attention"}))
+    assert kvfold.load_low_bit(tmp_path, kv=None).config._attn_implementation == "sdpa"

@@ -211,9 +211,9 @@ def test_writes_to_low_bit_weights_are_refused_rather_than_lost(tmp_path):
     ):
         with pytest.raises(KvfoldError, match="frozen"):
             write()
-    for save in (lambda: model.save_pretrained(tmp_path), lambda: pickle.dumps(model.state_dict())):
+    for save in (model.save_pretrained, model.model.save_pretrained, lambda _: pickle.dumps(model.state_dict())):
         with pytest.raises(KvfoldError, match="save_low_bit"):
-            save()
+            save(tmp_path)
     with pytest.raises(KvfoldError, match=r"move the model to meta before kvfold\.optimize"):
         weight.to("meta")
 
@@ -248,3 +248,8 @@ def test_what_is_not_a_loaded_model():
         kvfold.optimize("gpt2")
     with pytest.raises(KvfoldError, match="they are on meta"):
         kvfold.optimize(stock().to("meta"))
+
+
+def test_ipex_llms_keyword_points_to_ours():
+    with pytest.raises(KvfoldError, match="no option 'low_bit': use weights"):
+        kvfold.optimize(stock(), low_bit="sym_int4")

@@ -202,6 +202,9 @@ def test_what_is_not_a_model_folder(tmp_path):
     refused("./absent", "no folder")
     refused(None, "hub name or a folder")
     refused(tmp_path, "no config.json")
+    (tmp_path / "adapter_config.json").touch()
+    refused(tmp_path, "PEFT adapter: merge it")
+    (tmp_path / "adapter_config.json").unlink()
     (tmp_path / "model-Q4_0.gguf").write_bytes(b"GGUF")
     refused(tmp_path, "model-Q4_0.gguf.*use the safetensors")
     refused(tmp_path / "model-Q4_0.gguf", "GGUF.*use the safetensors")
@@ -237,6 +240,9 @@ def test_the_generation_config(tmp_path):
         with_generation(no_repeat_ngram_size=3)
     with pytest.raises(KvfoldError, match=r"generation_config\.json has eos_token_id"):
         with_generation(eos_token_id="</s>")
+    assert with_generation(top_p=0).sampling_defaults["top_p"] == 0
+    with pytest.raises(KvfoldError, match=r"generation_config\.json has top_p=95"):
+        with_generation(top_p=95)
 
 
 def test_progress_rises_to_its_total(tmp_path):

@@ -147,3 +147,22 @@ def test_sizes_at_smollm2s_shape():
     assert weight_bytes(spec, "f32") == 4 * 134_515_008  # its published count of parameters
     assert weight_bytes(spec, "int8") <= 155e6
     assert weight_bytes(spec, "int4") <= 98e6
+
+
+def test_scaling_added_beside_rope_parameters_cannot_lose_the_base():
+    saved = tiny_config("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    yarn = {"type": "yarn", "factor": 4.0}
+    with pytest.raises(KvfoldError, match="hides the rope_theta in rope_parameters"):
+        parse_spec(saved | {"rope_scaling": yarn})
+    assert parse_spec(saved | {"rope_scaling": yarn, "rope_theta": 1e6}).rope.theta == 1e6
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_moe"])
+def test_dual_chunk_attention_is_refused(family):
+    with pytest.raises(KvfoldError, match="dual_chunk_attention_config"):
+        parse_spec(tiny_config(family, dual_chunk_attention_config={"chunk_size": 1024}))
+
+
+def test_a_config_with_no_model_type():
+    with pytest.raises(KvfoldError, match="lacks model_type"):
+        parse_spec({"hidden_size": 64})

@@ -140,6 +140,14 @@ def test_there_is_one_bos_whoever_writes_it(folder):
     assert tokenizer.encode(tokenizer.render_chat(HELLO)) == expected
 
 
+def test_a_bos_that_only_the_config_asks_for(folder):
+    plain = load_tokenizer(folder).encode("Hello")
+    edit(folder / "tokenizer_config.json", add_bos_token=True, chat_template="{{ messages[0].content }}")
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer.encode("Hello") == tokenizer.encode("<|im_start|>Hello") == [1, *plain]
+    assert tokenizer.encode("Hello", add_special_tokens=False) == tokenizer.encode_chat(HELLO) == plain
+
+
 def test_saved_truncation_and_padding_do_not_touch_prompts(folder):
     expected = load_tokenizer(folder).encode(TEXT)
     edit_tokenizer(folder, lambda tokenizer: (tokenizer.enable_truncation(8), tokenizer.enable_padding(length=999)))

@@ -122,6 +122,7 @@ def test_merging_with_nothing_and_with_huge_scores(dtype):
         ({"queries": torch.zeros(3, 4, 20)}, "needs query_starts to divide 3 rows among 2 sequences"),
         ({"pool": ops.LatentPool(1, 16, 16)}, "pool must be a PagePool, not LatentPool"),
         ({"scale": float("nan")}, "scale must be a finite number"),
+        ({"scale": 1e39}, "scale must be a finite number in float32"),
         ({"softcap": 0}, "softcap must be a finite number above 0"),
         ({"window": 0}, "window must be"),
         ({"window": 2**31}, "window must be"),

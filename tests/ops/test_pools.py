@@ -180,3 +180,16 @@ def test_any_order_of_calls_keeps_each_pages_tokens(calls):
             held[page] = kept + [number] * 32
     for page, tokens in held.items():
         assert read(pool, page, len(tokens)) == pytest.approx(tokens, abs=0.05)
+
+
+@pytest.mark.parametrize("kv", ["int8", "int4", "fp8_e4m3"])
+def test_a_small_first_token_fixes_no_scale_for_the_text_after_it(kv):
+    tokens, table = torch.randn(128, 1, 16) * 50, ops.PaddedTable([[0, 1]], [128])
+    tokens[0] *= 1e-4
+    stepwise, whole = (ops.PagePool(2, 1, 16, kv=kv) for _ in range(2))
+    stepwise.append(tokens[:1], tokens[:1], [0])
+    stepwise.append(tokens[1:], tokens[1:], range(1, 128))
+    whole.append(tokens, tokens, range(128))
+    for pool in (stepwise, whole):
+        pool.seal([0, 1])
+    assert all(map(torch.equal, stepwise.gather(table), whole.gather(table)))

@@ -96,8 +96,10 @@ class DiskStore:
             with self._lock:
                 job = self._jobs.setdefault(name, _Job(slot, used))
                 job.used, job.computed = used, job.computed or computed
-            with suppress(RuntimeError):  # Python is exiting, and starts no more work
+            try:
                 self._writer.submit(self._store, name)
+            except RuntimeError:  # the main thread has ended, so Python starts no more work, but other threads go on
+                self._store(name)
 
     def rescue(self, name: bytes) -> None:
         """Copy a page that is being evicted before its turn to be written. If the disk is far behind, drop it."""

@@ -34,6 +34,12 @@ class Shelf:
     last_used: float  # seconds since the epoch
 
 
+def model_label(model: object) -> str:
+    """What a shelf calls its model. A folder has one name, however its path was written."""
+    path = os.path.expanduser(str(model))
+    return os.path.abspath(path) if os.path.isdir(path) else str(model)
+
+
 def list_shelves(root: Path) -> list[Shelf]:
     """The shelves under `root`, the most recently used first."""
     shelves = []
@@ -57,15 +63,14 @@ def clear(shelf: Shelf) -> None:
         shelf.path.rmdir()
 
 
-def trim(root: Path, size: int) -> int:
-    """Remove abandoned files, and the least recently used pages beyond `size` bytes. Returns the bytes left."""
+def trim(root: Path, size: int) -> None:
+    """Remove abandoned files, and the least recently used pages beyond `size` bytes."""
     files = sorted(file for shelf in _shelf_paths(root) for file in _files(shelf))
     total, long_ago = sum(file[1] for file in files), time.time_ns() - _ABANDONED_NS
     for used, length, name in files:
         if used < long_ago if name.endswith(PARTIAL_SUFFIX) else total > size:
             Path(name).unlink(missing_ok=True)
             total -= length
-    return total
 
 
 def _shelf_paths(root: Path) -> list[Path]:

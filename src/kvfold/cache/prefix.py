@@ -70,9 +70,9 @@ class CachedSequence:
     def restore(self, pages: int) -> None:
         """Start an empty table after `pages` pages that `match` found, or after fewer if a file cannot be read."""
         self._started = time.time_ns()
-        while not self._attach(pages):
+        while (unreadable := self._attach(pages)) is not None:
             self.table.release()
-            pages = self.match(pages - 1)
+            pages = self.match(unreadable)
         self._published = pages
 
     def commit(self, length: int) -> None:
@@ -103,7 +103,8 @@ class CachedSequence:
             for page in range(shape.first_visible_page(pages * PAGE), pages):
                 yield group, page, self.table.arenas[group][self.table.lasting_form(page)]
 
-    def _attach(self, pages: int) -> bool:
+    def _attach(self, pages: int) -> int | None:
+        """Adopt the visible pages, or stop at the first that cannot be read and return its place."""
         self.table.start_at(pages)
         # Pages in memory come first, or the room for those on disk could be made by evicting them.
         places = sorted(self._visible(pages), key=lambda at: self._pool.find(self.name(at[1], at[0])) is None)
@@ -114,13 +115,13 @@ class CachedSequence:
                 slot = self._pool.take(arena)
                 if self._store is None or not self._store.read(name, arena.slots[slot]):
                     self._pool.release(arena, slot)
-                    return False
+                    return page
                 self._pool.name(arena, slot, name)
             else:
                 self._pool.share(arena, slot)
             self.table.adopt(group, page, slot)
             self._keep(name, arena, slot, page)
-        return True
+        return None
 
     def _keep(self, name: bytes, arena: Arena, slot: int, page: int, *, computed: bool = False) -> None:
         if self._store is not None:

@@ -4,9 +4,11 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
+from kvfold import __version__
 from kvfold.cli.bench import bench
 from kvfold.cli.cache import cache
 from kvfold.cli.chat import chat
@@ -33,8 +35,22 @@ for command in COMMANDS:
     app.command(command.__name__.removesuffix("_"))(expand_groups(command))
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kvfold {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", metavar="", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
+
+
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 for bad input, 2 for bad usage and 130 for Ctrl-C."""
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # Python leaves None for one that is closed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply must survive a locale that cannot spell it
     with warnings.catch_warnings():

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvfold.cache.folder import Shelf, clear, list_shelves
+from kvfold.cache.folder import Shelf, clear, list_shelves, model_label
 from kvfold.cli.options import KvDir, default_kv_dir
 from kvfold.cli.report import Json, print_json, print_table
 from kvfold.cli.terminal import printable, size
@@ -30,7 +30,8 @@ def cache(
     root = (kv_dir or default_kv_dir()).expanduser()
     if root.exists() and not root.is_dir():
         raise KvfoldError(f"--kv-dir {root} is not a folder")
-    shelves = [shelf for shelf in list_shelves(root) if model in (None, shelf.about.get("model"))]
+    names = (model, model_label(model))
+    shelves = [shelf for shelf in list_shelves(root) if model is None or shelf.about.get("model") in names]
     if action is Action.CLEAR:
         for shelf in shelves:
             clear(shelf)

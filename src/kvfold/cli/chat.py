@@ -10,6 +10,8 @@ from kvfold.cli.terminal import note, progress_bars
 from kvfold.cli.text import STDIN, read_text
 from kvfold.errors import ContextLengthError, KvfoldError
 
+_HELP = "Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves."
+
 
 def chat(options: LlmOptions, sampling: Sampling, files: Files = None, system: System = None) -> None:
     """Talk with a model, a line a turn. /clear starts afresh, and /exit or Ctrl-D leaves."""
@@ -29,6 +31,9 @@ def chat(options: LlmOptions, sampling: Sampling, files: Files = None, system: S
             if line == "/clear":
                 turns.clear()
                 continue
+            if interactive and line.startswith("/") and line[1:].isalpha():  # such as /help or /quit
+                note(_HELP)
+                continue
             asked = question(() if turns else documents, line)
             shown: list[str] = []
             try:
@@ -46,7 +51,7 @@ def chat(options: LlmOptions, sampling: Sampling, files: Files = None, system: S
 def _typed() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` line editing and a history)
-    note("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.")
+    note(_HELP)
     with suppress(EOFError):
         while True:
             yield input("> " if sys.stdout.isatty() else "")

@@ -25,7 +25,10 @@ def convert(
     weights: Weights = None,
     threads: Threads = None,
     calibrate: Annotated[
-        bool, Option("--calibrate", help="Round int4 weights to suit the model's activations: slower, more accurate.")
+        bool,
+        Option(
+            "--calibrate", metavar="", help="Round int4 weights to suit the model's activations: slower, more accurate."
+        ),
     ] = False,
     calibration_text: Annotated[
         Path | None,
@@ -45,9 +48,10 @@ def convert(
     from kvfold.kernels import get_backend
     from kvfold.models import load_model, read_spec
     from kvfold.models.calibration import measure_inputs
-    from kvfold.models.converted import check_destination, companion_files, save_converted
+    from kvfold.models.converted import check_destination, companion_files, has_own_tokenizer, save_converted
 
-    check_destination(out)
+    if has_own_tokenizer(check_destination(out)):
+        raise KvfoldError(f"{out} already has a tokenizer that kvfold did not write: choose another folder")
     if (saved := read_spec(model, revision).saved_weights) is not None:
         raise KvfoldError(f"{model} is already converted, to {saved}: convert the original")
     with progress_bars() as progress:

@@ -56,6 +56,10 @@ def eval_(
     backend, spec = get_backend(device, threads), read_spec(model, revision)
     if reference is None and spec.saved_weights not in (None, reference_weights):
         raise KvfoldError(f"{model} holds only {spec.saved_weights} weights: name its original with --reference")
+    if spec.saved_weights is not None and set(formats) - {None, spec.saved_weights}:
+        raise KvfoldError(f"{model} holds only {spec.saved_weights} weights: leave --weights out")
+    if reference is not None and (saved := read_spec(reference).saved_weights) not in (None, reference_weights):
+        raise KvfoldError(f"{reference} holds only {saved} weights: name the original, or --reference-weights {saved}")
     tokens = min(DEFAULT_CONTEXT, spec.max_context) if context is None else context
     if not accuracy.MIN_TOKENS <= tokens <= spec.max_context:
         span = f"from {accuracy.MIN_TOKENS} to the model's limit of {spec.max_context:,}"

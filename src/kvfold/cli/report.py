@@ -14,7 +14,7 @@ from kvfold.formats.catalog import KV_FORMATS, WEIGHT_FORMATS, kv_format, weight
 
 WeightsList = Annotated[str | None, option("Formats", "A,B", f"Some of {', '.join(WEIGHT_FORMATS)}; or all.")]
 KvList = Annotated[str, option("Formats", "A,B", f"Some of {', '.join(KV_FORMATS)}; or all.")]
-Json = Annotated[bool, Option("--json", help="Print JSON in place of the table.")]
+Json = Annotated[bool, Option("--json", metavar="", help="Print JSON in place of the table.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")]
 
 

@@ -18,7 +18,9 @@ def run(
     prompt: Annotated[str | None, Argument(help="What to ask.", show_default="standard input")] = None,
     files: Files = None,
     system: System = None,
-    raw: Annotated[bool, Option("--raw", help="Use no chat template: continue the documents and the prompt.")] = False,
+    raw: Annotated[
+        bool, Option("--raw", metavar="", help="Use no chat template: continue the documents and the prompt.")
+    ] = False,
 ) -> None:
     """Answer one prompt, and stream the reply to standard output."""
     if raw and system is not None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -78,6 +78,16 @@ class Engine:
         speculator = None if drafter is None else Speculator(drafter, counts)
         self._loop = Loop(self.scheduler, Stepper(decoder, sampler, counts), speculator, counts, progress)
 
+    @property
+    def usable_context(self) -> int:
+        """The most tokens in a prompt and its reply together, under both `max_context` and `kv_memory`."""
+        return min(self.max_context, self._capacity + 1)  # a reply's last token is never computed
+
+    def keep_share_of_memory(self, share: float) -> None:
+        """Lower `kv_memory`, for an engine on the CPU that has not yet run and is one of several on its machine."""
+        self.kv_memory = self.pool.limit = int(self.kv_memory * share)
+        self._capacity = self._longest_sequence()
+
     def request(
         self,
         prompt: Sequence[int],
@@ -87,10 +97,12 @@ class Engine:
         sample: int = 0,
         constraint: Constraint | None = None,
         chat: bool = False,
+        shown: Collection[int] = (),
     ) -> Request:
         """Check a prompt and its `GenerateOptions`, and make a request for `submit`.
 
         `sample` tells apart draws under one seed. With `chat`, the reply is a text of its own, not a continuation.
+        `shown` are special tokens that keep their text.
         """
         checked = Options.resolve(options, self.model.sampling_defaults, self.vocab)
         max_length = self._max_length(len(prompt), checked.max_tokens, strict=options.get("max_tokens") is not None)
@@ -98,7 +110,7 @@ class Engine:
         detokenizer = None
         if self.tokenizer is not None:
             strip_space = chat and self.tokenizer.adds_prefix_space
-            detokenizer = Detokenizer(self.tokenizer, checked.stop, strip_space=strip_space)
+            detokenizer = Detokenizer(self.tokenizer, checked.stop, strip_space=strip_space, shown=shown)
         elif checked.stop:
             raise KvfoldError("stop strings need a tokenizer, and this model has none")
         salt = checked.cache_salt if self.settings.prefix_cache else None
@@ -200,7 +212,7 @@ class Engine:
                 f"the prompt has {prompt} tokens{reply}, but kv_memory of {self.kv_memory:,} bytes holds "
                 f"{self._capacity}: the request needs at least {self._bytes_for(needed):,} bytes"
             )
-        return min(length, self._capacity + 1)
+        return min(length, self.usable_context)
 
     def _open_store(self) -> DiskStore | None:
         settings, model = self.settings, self.model

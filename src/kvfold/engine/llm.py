@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvfold.cache.folder import model_label
 from kvfold.engine.core import Engine, sampled_vocab
 from kvfold.engine.loop import CLOSED
 from kvfold.engine.options import ChatOptions, GenerateOptions, whole_number
+from kvfold.engine.prompts import PromptEncoder
 from kvfold.engine.request import Event, Listener
 from kvfold.engine.results import Chunk, Completion, Stats
 from kvfold.engine.settings import Settings
-from kvfold.errors import ContextLengthError, KvfoldError
+from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import weight_format
 from kvfold.kernels import get_backend
 from kvfold.models import Model, Progress, Tokenizer, load_model, load_tokenizer, read_spec, requantize
@@ -25,7 +27,6 @@ Messages = Sequence[Mapping[str, Any]]
 Source = str | os.PathLike[str]
 
 MAX_SAMPLES = 4096
-_QUICK_TEXT = 1 << 21  # characters that can be tokenized in a second or two
 
 
 class LLM:
@@ -61,7 +62,7 @@ class LLM:
         if weights is not None:
             weight_format(weights)
         settings = Settings.check(
-            label=str(model),
+            label=model_label(model),
             kv=kv,
             max_context=max_context,
             kv_memory=kv_memory,
@@ -141,12 +142,7 @@ class LLM:
             not isinstance(name, str) or name in ("self", "messages", "tools") for name in variables
         ):
             raise KvfoldError("chat_template_kwargs must map names other than messages and tools to values")
-        # Only the last message is sure to be rendered whole: some templates drop the reasoning of earlier ones.
-        last = messages[-1] if isinstance(messages, Sequence) and messages else None
-        text = last.get("content") if isinstance(last, Mapping) else None
-        prompt = self._tokenizer_for(len(text) if isinstance(text, str) else 0).encode_chat(
-            messages, tools, **variables
-        )
+        prompt = self._encoder().chat(messages, tools, variables)
         if stream:
             return self._stream(prompt, options, chat=True)
         return self._complete([prompt], n, options, chat=True)[0]
@@ -217,16 +213,12 @@ class LLM:
             return prompt
         if not isinstance(prompt, str):
             raise KvfoldError(f"a prompt must be a str or a list of token ids, not a {type(prompt).__name__}")
-        return self._tokenizer_for(len(prompt)).encode(prompt)
+        return self._encoder().text(prompt)
 
-    def _tokenizer_for(self, characters: int) -> Tokenizer:
-        """The tokenizer. A text that cannot possibly fit is refused here, since counting its tokens takes minutes."""
+    def _encoder(self) -> PromptEncoder:
         if self.tokenizer is None:
             raise KvfoldError("this model has no tokenizer, so it takes only token ids")
-        least = characters // max(map(len, self.tokenizer.token_bytes)) if characters > _QUICK_TEXT else 0
-        if least > self.max_context:
-            raise ContextLengthError(f"the prompt has at least {least} tokens, and the context is {self.max_context}")
-        return self.tokenizer
+        return PromptEncoder(self.tokenizer, self.max_context)
 
 
 def _plain(prompt: object) -> Any:

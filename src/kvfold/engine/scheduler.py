@@ -87,8 +87,9 @@ class Scheduler:
         if len(self.running) >= self._max_running:
             return
         promised = sum((self._still_needed(request) for request in self.running), Demand())
+        leaders = [request for request in self.running if _fills_a_page(request)]
         for request in self.waiting.copy():
-            if self._follows(request):
+            if _follows(request, leaders):
                 continue
             started, cache = time.perf_counter(), request.cache
             pages = cache.match(request.reusable_pages)
@@ -100,22 +101,14 @@ class Scheduler:
             self.waiting.remove(request)
             cache.restore(pages)
             promised += self._still_needed(request)
+            if _fills_a_page(request):
+                leaders.append(request)
             if request.cached_tokens is None:
                 request.cached_tokens, request.started = cache.table.length, started
                 self._counts.prompt_tokens += request.prompt_tokens
                 self._counts.cached_tokens += request.cached_tokens
             if len(self.running) >= self._max_running:
                 return
-
-    def _follows(self, request: Request) -> bool:
-        """Whether a running request is about to compute a page that this one could reuse, if it waits."""
-        reusable = request.reusable_pages if request.cache.shares else 0
-        for leader in self.running:
-            page = leader.cache.table.length // PAGE
-            wanted = page < reusable and page < len(leader.tokens) // PAGE
-            if wanted and leader.cache.name(page) == request.cache.name(page) and not request.cache.in_memory(page):
-                return True
-        return False
 
     def _still_needed(self, request: Request) -> Demand:
         """The slots that a request has yet to take for its backlog and a page of reply."""
@@ -151,3 +144,18 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         request.release_draft()
         request.cache.table.release()
+
+
+def _fills_a_page(request: Request) -> bool:
+    return request.cache.table.length // PAGE < len(request.tokens) // PAGE
+
+
+def _follows(request: Request, leaders: list[Request]) -> bool:
+    """Whether one of the running `leaders` is about to compute a page that this request could reuse, if it waits."""
+    cache = request.cache
+    reusable = request.reusable_pages if cache.shares else 0
+    for leader in leaders:
+        page = leader.cache.table.length // PAGE
+        if page < reusable and leader.cache.name(page) == cache.name(page) and not cache.in_memory(page):
+            return True
+    return False

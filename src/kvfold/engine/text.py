@@ -1,7 +1,7 @@
 """Tokens to text, as they come."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kvfold.models import Tokenizer
 
@@ -9,18 +9,22 @@ from kvfold.models import Tokenizer
 class Detokenizer:
     """Gives out text that will never have to be taken back: whole characters, and no part of a stop string.
 
-    Special tokens have no text. With `strip_space`, the space that SentencePiece puts before a text is dropped.
+    Special tokens have no text, but for those in `shown`. With `strip_space`, the space that SentencePiece puts before
+    a text is dropped.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, strip_space: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], *, strip_space: bool = False, shown: Collection[int] = ()
+    ) -> None:
         self.stopped = False
-        self._bytes, self._special = tokenizer.token_bytes, tokenizer.special_ids
+        self._bytes, self._special, self._shown = tokenizer.token_bytes, tokenizer.special_ids, shown
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops, self._strip_space = stops, strip_space
         self._held = ""  # the longest ending that a stop string begins with
 
     def add(self, token: int) -> str:
-        return "" if token in self._special else self._release(self._decoder.decode(self._bytes[token]))
+        hidden = token in self._special and token not in self._shown
+        return "" if hidden else self._release(self._decoder.decode(self._bytes[token]))
 
     def finish(self) -> str:
         """What was held back. A character that was cut short becomes U+FFFD, as in the tokenizer's own decoding."""

@@ -66,7 +66,7 @@ def _orient(part: Part, matrix: Tensor) -> Tensor:
 def _matrix(part: Part, pages: Tensor) -> Tensor:
     """A view [..., depth, lanes] of a part whose codes are floats."""
     codes = pages[..., part.codes_start : part.end].view(CODE_DTYPES[part.element])
-    return codes.unflatten(-1, (part.depth, part.lanes))
+    return torch.unflatten(codes, -1, (part.depth, part.lanes))
 
 
 def _encode(part: Part, matrix: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def _encode(part: Part, matrix: Tensor) -> Tensor:
 def _decode(part: Part, pages: Tensor) -> Tensor:
     """float32 [..., depth, lanes]."""
     if part.element.integer:
-        codes = pages[..., part.codes_start : part.end].unflatten(-1, (-1, part.lanes, 4)).transpose(-1, -2)
+        codes = torch.unflatten(pages[..., part.codes_start : part.end], -1, (-1, part.lanes, 4)).transpose(-1, -2)
         if part.element is Element.INT4:
             codes = torch.cat((codes & 15, codes >> 4), dim=-2)
         levels = codes.flatten(-3, -2).float() - TOP_LEVEL[part.element]

@@ -44,12 +44,12 @@ class Quantized:
             levels = torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1).float() - 8
         else:
             levels = self.codes.float()
-        return (levels.unflatten(1, (-1, GROUP)) * self.scales.float()[..., None]).flatten(1)[:, : self.columns]
+        return (torch.unflatten(levels, 1, (-1, GROUP)) * self.scales.float()[..., None]).flatten(1)[:, : self.columns]
 
 
 def split_groups(rows: Tensor) -> Tensor:
     """[rows, columns] -> float32 [rows, groups, 32], padded with zeros."""
-    return torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    return torch.unflatten(torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % GROUP)), 1, (-1, GROUP))
 
 
 def nearest_scales(rows: Tensor, element: Element) -> Tensor:

@@ -1,7 +1,7 @@
 """`optimize`: the one call that turns a transformers model over to kvfold."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Never, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -23,12 +23,17 @@ def optimize(
     weights: str | None = None,
     kv: str | None = "int8",
     modules_to_not_convert: Sequence[str] | None = None,
+    **unknown: Never,
 ) -> ModelT:
     """Give a transformers model a paged low-bit cache and, with `weights`, low-bit weights. It is changed in place.
 
     `kv=None` leaves attention and the cache as they are. `modules_to_not_convert` names modules that stay in float,
     each by one or more whole parts of its dotted path, such as "lm_head" or "layers.0.mlp".
     """
+    if unknown:
+        name = next(iter(unknown))
+        hint = ": use weights, as in weights='int4' for ipex-llm's 'sym_int4'" if name == "low_bit" else ""
+        raise KvfoldError(f"optimize has no option {name!r}{hint}")
     inner = unwrap(model)
     kept = () if modules_to_not_convert is None else modules_to_not_convert
     if not isinstance(kept, list | tuple | set) or not all(isinstance(name, str) for name in kept):

@@ -44,6 +44,7 @@ class Runtime:
         self._names = list(inspect.signature(self.stock).parameters)
         self._cache_name = "cache" if "cache" in self._names else "past_key_values"  # renamed within transformers 5
         self._shape = None if kv is None else read_shape(body.config)
+        self._depth = self._option({}, "num_hidden_layers")
         self._fused: Fused | None = None
 
     @property
@@ -71,6 +72,8 @@ class Runtime:
         vars(self).update(state, backend=backend_for(state["backend"]))
         register()
 
+    # A compiler has nothing to gain here, and cannot trace the page tables.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         old_name, cache = arguments.pop("past_key_values", None), arguments.pop("cache", None)
@@ -101,6 +104,8 @@ class Runtime:
             return "kv is None"
         if self.body.training:
             return "the model is in training mode, which model.eval() ends"
+        if self._option({}, "num_hidden_layers") != self._depth:  # as early-exit drafting does
+            return "config.num_hidden_layers has changed"
         if _is_built(mask):
             return "attention_mask is not a 2-D padding mask"
         if self._option(arguments, "is_causal") is False:

@@ -20,11 +20,12 @@ from kvfold.hf.weights import as_stored, install
 from kvfold.kernels.backend import Backend
 from kvfold.models import Matrix, open_converted, save_converted
 from kvfold.models.config import read_json
+from kvfold.models.converted import check_destination, has_own_tokenizer
 from kvfold.models.source import GENERATION_CONFIG, TOKENIZER_FILES, ModelFolder, Source
 
 
 def save_low_bit(model: nn.Module, path: Source) -> None:
-    """Save a model whose weights `optimize` converted, with the tokenizer's files that lay beside the original."""
+    """Save a model whose weights `optimize` converted, with the original's tokenizer unless `path` has its own."""
     inner = unwrap(model)
     runtime = runtime_of(inner)
     if runtime is None or runtime.weights is None:
@@ -33,7 +34,7 @@ def save_low_bit(model: nn.Module, path: Source) -> None:
         raise KvfoldError("the model has adapters: save them with PEFT's save_pretrained, and unload them first")
     config = json.loads(inner.config.to_json_string(use_diff=False)) | {"architectures": [type(inner).__name__]}
     config.pop("_name_or_path", None)
-    files = _tokenizer_files(inner)
+    files = {} if has_own_tokenizer(check_destination(path)) else _tokenizer_files(inner)
     if inner.can_generate():
         files[GENERATION_CONFIG] = inner.generation_config.to_json_string().encode()
     tensors = {name: as_stored(tensor) for name, tensor in inner.state_dict(keep_vars=True).items()}
@@ -86,6 +87,8 @@ def _skeleton(fields: dict[str, Any], dtype: torch.dtype, device: torch.device) 
         raise KvfoldError(f"transformers {transformers.__version__} has no model_type {family!r}")
     try:
         config = CONFIG_MAPPING[family].from_dict(fields)
+        # A config can name a repository of kernels in these, which transformers would fetch and run.
+        config._attn_implementation = config._experts_implementation = None
         named = getattr(transformers, (config.architectures or [""])[0], None)
         kind = (
             named if getattr(named, "config_class", None) is type(config) else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

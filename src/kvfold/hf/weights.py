@@ -68,8 +68,9 @@ def install(model: PreTrainedModel, matrices: Mapping[str, Matrix], backend: Bac
             owner.__class__ = LowBitLinear
         if old.dim() == 3:
             owner.config._experts_implementation = "eager"  # type: ignore[union-attr]  # the others take whole stacks
-    if matrices:
-        model.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and any(isinstance(p, PackedTensor) for p in module.parameters()):
+            module.save_pretrained = _refuse_to_save  # type: ignore[method-assign]
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

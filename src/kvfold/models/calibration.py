@@ -25,7 +25,7 @@ def input_squares(x: Tensor) -> Tensor:
     """One sequence's inputs to a matrix, [tokens, columns] -> [columns]: their sum of squares, with sinks shortened."""
     lengths = x.norm(dim=1, keepdim=True)
     shortening = (_LONGEST * lengths.median() / lengths).nan_to_num(1.0).clamp(max=1)
-    return (x * shortening).square().sum(dim=0)
+    return torch.square(x * shortening).sum(dim=0)
 
 
 def measure_inputs(

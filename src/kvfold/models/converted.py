@@ -65,6 +65,11 @@ def check_destination(folder: Source) -> Path:
     return path
 
 
+def has_own_tokenizer(path: Path) -> bool:
+    """Whether a folder holds a tokenizer that came with no converted model, and so is not ours to replace."""
+    return not (path / CONFIG).exists() and any((path / name).exists() for name in TOKENIZER_FILES)
+
+
 def save_converted(
     folder: Source,
     tensors: Mapping[str, Matrix | Tensor],

@@ -36,9 +36,13 @@ def sampling_defaults(generation: Config) -> dict[str, float]:
             warnings.warn(str(generation.error(name, "kvfold generates without it")), stacklevel=2)
     sampled = generation.flag("do_sample")
     defaults = {"temperature": generation.number("temperature", 1.0, may_be_zero=True) if sampled else 0.0}
-    for name in ("top_p", "min_p", "repetition_penalty"):
+    for name in ("top_p", "min_p"):
         if generation.has(name):
-            defaults[name] = generation.number(name, may_be_zero=name == "min_p")
+            defaults[name] = generation.number(name, may_be_zero=True)
+            if defaults[name] > 1:
+                raise generation.error(name, "it must be from 0 to 1")
+    if generation.has("repetition_penalty"):
+        defaults["repetition_penalty"] = generation.number("repetition_penalty")
     if generation.has("top_k") and (top_k := generation.size("top_k", least=-1)) > 0:
         defaults["top_k"] = top_k
     if generation.has("max_new_tokens"):

@@ -80,6 +80,9 @@ def read_rope(config: Config, dim: int, context: int, *, interleaved: bool = Fal
         scope.choice("partial_rotary_factor", 1.0)
     theta_scope = fields if fields.has("rope_theta") else config
     theta = theta_scope.number("rope_theta", 10_000.0)
+    # As when YaRN is added by hand to a config that transformers 5 saved. transformers would silently lose the base.
+    if not fields.has("rope_theta") and config.section("rope_parameters").number("rope_theta", theta) != theta:
+        raise config.error("rope_scaling", "it hides the rope_theta in rope_parameters, so move its fields in there")
     if theta <= 1:
         raise theta_scope.error("rope_theta", "it must be above 1")
     kind = fields.choice("rope_type" if fields.has("rope_type") else "type", "default", "linear", "llama3", "yarn")

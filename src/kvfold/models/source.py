@@ -124,6 +124,8 @@ def _shards(entry: Path) -> list[str]:
 
 
 def _lacks(where: str, what: str, files: Collection[str]) -> KvfoldError:
+    if "adapter_config.json" in files:
+        return KvfoldError(f"{where} has no {what}, and holds a PEFT adapter: merge it into its base model first")
     gguf = next((name for name in sorted(files) if name.lower().endswith(".gguf")), None)
     return KvfoldError(f"{where} has no {what}" + ("" if gguf is None else f", but has {gguf}. {_GGUF}"))
 
@@ -172,7 +174,8 @@ def _reporting_bar(progress: Progress | None, before: int, total: int) -> Any:
         furthest = 0  # a file can have two bars: for bytes received, and for bytes written
 
         def __init__(self, **options: Any) -> None:
-            super().__init__(total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO())
+            counts = {"total": options.get("total"), "initial": options.get("initial", 0)}
+            super().__init__(file=io.StringIO(), **counts)  # type: ignore[no-untyped-call]
 
         def display(self, *_: object, **__: object) -> None:
             Bar.furthest = max(Bar.furthest, int(self.n))

@@ -26,8 +26,13 @@ class Tokenizer:
         named_tokens: Mapping[str, str],
         templates: Mapping[str, str],
         role_ids: Mapping[str, int] | None = None,
+        *,
+        wants_bos: bool = False,
     ) -> None:
-        """`named_tokens` is like {"eos_token": "</s>"}. `role_ids` is Baichuan's format, for want of a template."""
+        """`named_tokens` is like {"eos_token": "</s>"}. `role_ids` is Baichuan's format, for want of a template.
+
+        `wants_bos` starts each text with BOS even if the vocabulary does not: DeepSeek asks for it only in the config.
+        """
         self._vocabulary, self._named, self._templates, self._role_ids = vocabulary, named_tokens, templates, role_ids
         self.vocab_size = vocabulary.size  # ids from this one on have no text
         self.special_ids = vocabulary.special_ids  # left out of decoded text
@@ -36,6 +41,7 @@ class Tokenizer:
             vocabulary.find(named_tokens[name]) if name in named_tokens else None for name in ("bos_token", "eos_token")
         )
         self.chat_template = templates.get("default")
+        self._wants_bos = wants_bos
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Token ids, with the BOS that the tokenizer adds unless the text already starts with one."""
@@ -44,7 +50,11 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise KvfoldError(f"the text is not valid Unicode: a lone surrogate at character {error.start}") from error
         ids = self._vocabulary.encode(text, add_special_tokens)
-        return ids[1:] if add_special_tokens and self._adds_bos and ids[:2] == [self.bos_id] * 2 else ids
+        if not add_special_tokens or self.bos_id is None:
+            return ids
+        if self._wants_bos and ids[:1] != [self.bos_id]:
+            return [self.bos_id, *ids]
+        return ids[1:] if self._adds_bos and ids[:2] == [self.bos_id] * 2 else ids
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """A whole text. To continue one, join `token_bytes`, which keeps a leading space."""
@@ -103,7 +113,8 @@ def load_tokenizer(source: Source, revision: str | None = None, progress: Progre
     role_ids = None
     if is_baichuan:
         role_ids = baichuan.role_ids(Config(read_json(path / GENERATION_CONFIG, optional=True), GENERATION_CONFIG))
-    return Tokenizer(vocabulary, named, chat.read_templates(path, config), role_ids)
+    templates = chat.read_templates(path, config)
+    return Tokenizer(vocabulary, named, templates, role_ids, wants_bos=config.flag("add_bos_token"))
 
 
 def _named_tokens(fields: Mapping[str, Any]) -> dict[str, str]:

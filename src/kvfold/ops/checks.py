@@ -1,6 +1,5 @@
 """Checks of arguments' types and shapes. Each error names the argument, and `torch.compile` can trace them all."""
 
-import math
 from numbers import Real
 
 import torch
@@ -12,6 +11,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INT32_MAX = 2**31 - 1
 Indices = Tensor | list[int] | range
 
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -64,6 +64,6 @@ def count(name: str, value: int, least: int = 1) -> None:
 
 
 def number(name: str, value: float, *, positive: bool = False) -> float:
-    if not isinstance(value, (float, Real)) or not (0 if positive else -math.inf) < value < math.inf:
-        raise KvfoldError(f"{name} must be a finite number{' above 0' if positive else ''}, not {value!r}")
+    if not isinstance(value, (float, Real)) or not (0 if positive else -_FLOAT32_MAX) < value < _FLOAT32_MAX:
+        raise KvfoldError(f"{name} must be a finite number{' above 0' if positive else ''} in float32, not {value!r}")
     return float(value)

@@ -26,6 +26,8 @@ def parse_spec(fields: Mapping[str, Any]) -> ModelSpec:
     """The spec for the contents of a config.json, or of a transformers config's `to_dict()`."""
     config = Config(fields)
     family = fields.get("model_type")
+    if family is None:
+        raise KvfoldError(f"config.json lacks model_type, which must be one of {', '.join(FAMILIES)}")
     if not isinstance(family, str) or family not in FAMILIES:
         raise KvfoldError(
             f"kvfold's decoder does not run model_type {family!r}, only {', '.join(FAMILIES)}; "

@@ -53,6 +53,7 @@ def read_decoder(
     config.choice("hidden_act", "silu", "swish")
     config.choice("is_causal", True)
     config.choice("per_layer_config", {})
+    config.choice("dual_chunk_attention_config", None)
     if moe is not None:
         _check_routing(config, moe)
     context = config.size("max_position_embeddings")

@@ -7,7 +7,6 @@ from kvfold.models.spec import ModelSpec
 
 def read(config: Config) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=32)
-    config.choice("dual_chunk_attention_config", None)
     return read_decoder(config, read_attention(config, qkv_bias=True), windows=later_windows(config))
 
 

@@ -8,7 +8,6 @@ from kvfold.models.spec import ModelSpec, Moe
 
 def read(config: Config) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=32_768, num_key_value_heads=4)
-    config.choice("dual_chunk_attention_config", None)
     bias = config.flag("attention_bias")
     attention = read_attention(config, qkv_bias=bias, out_bias=bias, qk_norm=True)
     # Unlike the dense Qwen3, transformers windows all of these layers or none.
