@@ -50,7 +50,7 @@ install-check: .venv/.dev
 
 .venv/.installed: .venv/.tools pyproject.toml $(NATIVE)
 	@echo "Installing kvfold and compiling its kernels. The first time, this takes a few minutes."
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable .
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[serve]"
 	touch $@
 
 .venv/.dev: .venv/.tools pyproject.toml $(NATIVE)
