@@ -199,3 +199,12 @@ def test_one_cache_serves_both_paths(family):
 def test_what_a_cache_cannot_be_made_for(config, kv, message):
     with pytest.raises(KvfoldError, match=message):
         PagedCache(config and AutoConfig.for_model(config), kv=kv)
+
+
+@pytest.mark.parametrize(("family", "weights"), [("llama", "f32"), ("gemma2", None)])
+def test_the_keyword_has_two_names(family, weights):
+    model, ids = optimized(family, weights=weights), tokens(1, 70)
+    old, new = filled(model, ids[:, :-1]), PagedCache(model.config)
+    model(ids[:, :-1], cache=new)
+    assert new.get_seq_length() == 69
+    assert torch.equal(model(ids[:, -1:], cache=new).logits, model(ids[:, -1:], past_key_values=old).logits)

@@ -85,8 +85,11 @@ def test_pipeline(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_published_weights(name):
+@pytest.mark.parametrize(
+    ("name", "kept"), [("HuggingFaceTB/SmolLM2-135M-Instruct", None), ("openai-community/gpt2", ["lm_head"])]
+)
+def test_published_weights(name, kept):
+    """GPT-2's head stays in float, as the docs advise: a few channels of its input dwarf the rest."""
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
     inputs = tokenizer(
         ["The capital of France is", "One, two, three, four, five, six,"], padding=True, return_tensors="pt"
@@ -94,7 +97,7 @@ def test_published_weights(name):
     model, options = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), GREEDY | {"max_new_tokens": 5}
     expected, logits = model.generate(**inputs, **options, num_beams=2), model(**inputs).logits[:, -1]
     assert torch.equal(kvfold.optimize(model, kv="f16").generate(**inputs, **options, num_beams=2), expected)
-    low_bit = kvfold.optimize(model, weights="int8")(**inputs).logits[:, -1]
+    low_bit = kvfold.optimize(model, weights="int8", modules_to_not_convert=kept)(**inputs).logits[:, -1]
     assert torch.kl_div(low_bit.log_softmax(1), logits.log_softmax(1), log_target=True).sum(1).max() < 0.05
 
 

@@ -15,7 +15,7 @@ from kvfold.hf.packed import PackedTensor
 from tests.hf.support import assert_near, dequantized, optimized, randomize, stock, tokens
 
 IDS = tokens(1, 24)
-ROUNDED_ACTIVATIONS = 0.06  # with integer weights, a back end may round its inputs to 8 bits
+ROUNDED_ACTIVATIONS = 0.1  # with integer weights, a back end may round its inputs to 8 bits, and AVX2 to fewer
 
 
 def packed_names(model):
