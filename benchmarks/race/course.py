@@ -53,10 +53,13 @@ def transformers(dtype: str, cache: str) -> Runner:
     return Runner(f"transformers, {cache} cache", "stock:Transformers", "hf", options, tiled=True)
 
 
+OPENVINO = openvino("16-bit"), openvino("u8")  # which is faster depends on the CPU
+
+
 def _smollm2() -> list[Workload]:
-    first = kvfold("int8"), llama("f16", tiled=False), openvino("bf16")
+    first = kvfold("int8"), llama("f16", tiled=False), *OPENVINO
     stock = transformers("float32", "f32"), transformers("bfloat16", "bf16")
-    charted = *first, kvfold("int4"), llama("q8_0"), openvino("u8"), stock[0]
+    charted = *first, kvfold("int4"), llama("q8_0"), stock[0]
     everyone = *charted, llama("q4_0"), openvino("u4"), stock[1], transformers("float32", "fp8")
     decode = Workload("smollm2", "smollm2", "decode", 16, everyone)
     return [
@@ -78,7 +81,7 @@ WORKLOADS = [
     *_smollm2(),
     *_league("int8", "smollm2", 7680, kvfold("int8", "int8"), llama("f16", "Q8_0")),
     *_league("avx2", "smollm2", 7680, kvfold("int8", KVFOLD_ISA="avx2"), llama("f16", packages=("avx2",))),
-    *_league("qwen", "qwen", 16_384, kvfold("int8"), llama("f16"), openvino("bf16")),
+    *_league("qwen", "qwen", 16_384, kvfold("int8"), llama("f16"), *OPENVINO),
 ]
 TITLES = {
     "smollm2": "SmolLM2-135M-Instruct, 4-bit weights (transformers: float)",

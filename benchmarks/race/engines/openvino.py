@@ -15,6 +15,8 @@ class OpenVino:
     version = f"openvino-genai {openvino_genai.__version__.split('-')[0]}"
 
     def __init__(self, model: Path, *, cache: str, threads: int) -> None:
+        if cache == "16-bit":  # it refuses bf16 on a CPU that lacks the instructions
+            cache = "bf16" if "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f16"
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.enable_prefix_caching = False
         scheduler.max_num_batched_tokens = 1024  # as fast as any larger chunk, and a little faster than the default
