@@ -37,7 +37,7 @@ class Arena:
     A chunk goes back to the system when the last tensor in it is dropped.
     """
 
-    _CHUNK = 64 << 20
+    _CHUNK = 256 << 20  # each wastes part of a huge page at its end
     _SMALL = 64 << 10
 
     def __init__(self) -> None:
