@@ -68,7 +68,7 @@ def _smollm2() -> list[Workload]:
         replace(decode, depth=7680),
         replace(decode, batch=16, runners=first + stock),
         replace(decode, kind="prefill", depth=512, runners=first + stock),
-        replace(decode, kind="prefill", depth=7680, runners=(*first, stock[1]), rounds=3),
+        replace(decode, kind="prefill", depth=7680, runners=first + stock, rounds=3),
     ]
 
 
