@@ -130,14 +130,19 @@ __attribute__((noinline)) void product_tile(const Product& p, int row, int lane)
   const uint8_t* operands[R];
   for (int r = 0; r < R; ++r) operands[r] = p.operands + (row + r) * p.operand_stride;
   const uint8_t* codes = p.codes + lane * kLaneBytes;
-  const int64_t ahead = p.ahead, stride = p.lanes * kLaneBytes;
+  const int64_t stride = p.lanes * kLaneBytes;
+  // Each tile prefetches as much of the next page as it reads of this one, but as one run: memory delivers lines in
+  // order much faster than it does a tile's strided ones.
+  constexpr int kTileBytes = V * kWidth * kLaneBytes;
+  const uint8_t* const start = p.codes;
+  int64_t ahead = p.ahead + lane * kLaneBytes * ceil_div(p.depth, kDepths);
   int d = 0;
   do {
     KVFOLD_UNROLL
-    for (int line = 0; line < V * kWidth * kLaneBytes; line += kLine) prefetch(codes + line, ahead);
+    for (int line = 0; line < kTileBytes; line += kLine) prefetch(start, ahead + line);
     if constexpr (is_integer(E)) integer_step<E, kPositive>(codes, operands, d, sums);
     else float_step<E>(codes, operands, d, sums);
-    codes += stride;
+    codes += stride, ahead += kTileBytes;
   } while ((d += kDepths) < p.depth);
 
   const float *steps = p.steps + row, *constants = p.constants;
