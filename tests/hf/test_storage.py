@@ -70,7 +70,6 @@ def test_the_engine_and_the_drop_in_open_each_others_files(family, tied, tmp_pat
 
 
 def test_calibrated_weights_scale_their_inputs_on_every_path(tmp_path):
-    torch.manual_seed(0)
     matrices = {name: p for name, p in stock().named_parameters() if name.endswith("_proj.weight")}
     input_rms = {
         name: torch.rand(p.shape[1]) + 0.1 for name, p in matrices.items() if "down" in name or "o_proj" in name

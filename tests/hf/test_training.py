@@ -38,7 +38,6 @@ def with_lora(model, **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_linears_gradient_is_that_of_its_dequantized_weights(dtype, monkeypatch):
     monkeypatch.setattr(gradient, "_FLOATS_AT_ONCE", 16 * 40)
-    torch.manual_seed(0)
     backend, scale = get_backend(), torch.rand(40) + 0.5
     weights = [backend.pack(torch.randn(rows, 40), element) for rows, element in ((37, Element.INT4), (9, Element.F32))]
     matrix = torch.cat([backend.read_rows(weight).dequantize() for weight in weights]).double() * scale

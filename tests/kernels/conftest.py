@@ -62,4 +62,4 @@ def rig(backend, request):
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    torch.manual_seed(0)  # the GPU check runs this folder without tests/conftest.py
