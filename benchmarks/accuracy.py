@@ -1,6 +1,6 @@
 """KL of each format from transformers in float32, over the second half of a text's first 2,048 tokens.
 
-python -m benchmarks.accuracy TEXT_FILE [--converted FOLDER] [--chart docs/images/accuracy.svg]
+python -m benchmarks.accuracy TEXT_FILE [--converted FOLDER | --chart docs/images/accuracy.svg]
 """
 
 import argparse
@@ -94,8 +94,9 @@ def print_row(cells: Iterable[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path, help="UTF-8 text of at least 2,048 tokens")
-    parser.add_argument("--converted", type=Path, help="measure only this converted copy of the model")
-    parser.add_argument("--chart", type=Path)
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--converted", type=Path, help="measure only this converted copy of the model")
+    either.add_argument("--chart", type=Path)
     args = parser.parse_args()
     plain = fetch_model()
     ids = load_tokenizer(plain).encode(read_text(args.text)[: 100 * TOKENS])[:TOKENS]
