@@ -68,7 +68,7 @@ class BlockRunner {
     const auto take = [&](int64_t count) { return used_ += count, memory ? memory + used_ - count : nullptr; };
     queries_ = take(most * key_dim_);
     scores_ = take(most * kPage);
-    operands_ = reinterpret_cast<uint8_t*>(take(round_up(most, 4) * deepest_));
+    operands_ = reinterpret_cast<uint8_t*>(take(most * deepest_));
     scales_ = take(2 * deepest_);
     running = {take(Partials::floats(most, value_dim_)), value_dim_};
     merged = {take(Partials::floats(most, value_dim_)), value_dim_};
@@ -95,7 +95,7 @@ class BlockRunner {
   // The block's partial results over one split, into `running`.
   void run_split(int64_t split) {
     running.clear(block_.rows);
-    for (int r = 0; r < round_up(block_.rows, 4); ++r) totals_[r] = constants_[r] = F{};
+    for (int r = 0; r < block_.rows; ++r) totals_[r] = constants_[r] = F{};
     const int64_t end = block_.first_page + block_.page_count;
     for (int64_t index = std::max(split * kSplitPages, block_.first_page);
          index < std::min((split + 1) * kSplitPages, end); ++index) {
@@ -159,35 +159,36 @@ class BlockRunner {
 
   // Fills scales_ with the part's scales, then its offsets.
   KVFOLD_INLINE void load_scales(const Part& part, const uint8_t* page) {
-    for (int i = 0; i < 2 * part.depth; i += kWidth) {
-      prefetch(page + part.start + 2 * i, ahead_);
-      store(scales_ + i, load_f16(page + part.start + 2 * i));
-    }
+    const uint8_t* halves = page + part.start;
+    float* scales = scales_;  // a local, which no store can change
+    const int count = 2 * part.depth;
+    for (int line = 0; line < 2 * count; line += kLine) prefetch(halves, ahead_ + line);
+    for (int i = 0; i < count; i += kWidth) store(scales + i, load_f16(halves + 2 * i));
   }
 
   // Folds [row][depth] floats with the scales in scales_. The rows' constants are added to constants_ if `kDefer`,
   // and are otherwise summed into starts_.
   template <Element E, bool kPositive, bool kDefer>
-  KVFOLD_INLINE Product fold_rows(const float* x, int depth) {
-    Product p{.depth = depth, .ahead = ahead_, .operands = operands_, .steps = steps_};
+  KVFOLD_INLINE Product fold_rows(const float* x, const uint8_t* codes, int depth, int lanes, int64_t ahead) {
+    Product p{
+        .codes = codes, .depth = depth, .lanes = lanes, .needed_lanes = lanes, .operands = operands_, .steps = steps_};
+    p.ahead = ahead + 2 * fold_pace(E) * depth;
+    p.pace = kLine - kLine * 2 * fold_pace(E) / (lanes * bits(E) / 8);  // less folding's share of the codes
     p.operand_stride = depth * (is_integer(E) ? 1 : sizeof(float));
     if constexpr (!is_scaled(E)) p.operands = reinterpret_cast<const uint8_t*>(x);
-    for (int r = 0, last = block_.rows - 1; r <= last; r += 4) {
-      F constants[4] = {}, steps = splat(1);
-      const float* rows[4];
-      KVFOLD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        rows[i] = x + std::min(r + i, last) * depth;
-        if constexpr (kDefer) constants[i] = constants_[r + i];
-      }
-      if constexpr (is_scaled(E))
-        steps = fold<E, kPositive>(rows, scales_, depth, operands_ + r * p.operand_stride, constants);
-      store_four(steps_ + r, steps);
-      if constexpr (!kDefer) store_four(starts_ + r, sum_four(constants));
-      KVFOLD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (kDefer) constants_[r + i] = constants[i];
-      }
+    for (int r = 0; r < block_.rows; r += 4) {
+      with_constant<4>(block_.rows - r, [&](auto count) __attribute__((always_inline)) {
+        F constants[4] = {}, steps = splat(1);
+        KVFOLD_UNROLL
+        for (int i = 0; kDefer && i < count.value; ++i) constants[i] = constants_[r + i];
+        if constexpr (is_scaled(E))
+          steps = fold<E, kPositive, count.value>(x + r * depth, scales_, depth, operands_ + r * p.operand_stride,
+                                                  constants, codes, ahead);
+        store_four(steps_ + r, steps);
+        if constexpr (!kDefer) store_four(starts_ + r, sum_four(constants));
+        KVFOLD_UNROLL
+        for (int i = 0; kDefer && i < count.value; ++i) constants_[r + i] = constants[i];
+      });
     }
     return p;
   }
@@ -195,8 +196,8 @@ class BlockRunner {
   template <Element E>
   void score(const Part& part, const uint8_t* page, const float* queries, int tokens, bool add) {
     if constexpr (is_scaled(E)) load_scales(part, page);
-    Product p = fold_rows<E, false, false>(queries, part.depth);
-    p.codes = page + part.codes_start(), p.lanes = kPage, p.needed_lanes = tokens;
+    Product p = fold_rows<E, false, false>(queries, page + part.codes_start(), part.depth, kPage, ahead_);
+    p.needed_lanes = tokens;
     p.constants = add ? nullptr : starts_, p.out = scores_, p.out_stride = kPage;
     multiply<E, false>(p, block_.rows);
     for (int r = 0; add && is_scaled(E) && r < block_.rows; ++r) {
@@ -281,8 +282,8 @@ class BlockRunner {
   template <Element E>
   __attribute__((noinline)) void weigh_values(const Part& part, const uint8_t* page, int tokens) {
     if constexpr (is_scaled(E)) load_scales(part, page);
-    Product p = fold_rows<E, true, true>(scores_, kPage);
-    p.codes = page + part.codes_start(), p.depth = tokens, p.lanes = p.needed_lanes = value_dim_;
+    Product p = fold_rows<E, true, true>(scores_, page + part.codes_start(), kPage, value_dim_, ahead_);
+    p.depth = tokens;
     p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
     multiply<E, true>(p, block_.rows);
   }
@@ -295,8 +296,8 @@ class BlockRunner {
     else transpose_floats<E>(page + part.codes_start(), value_dim_, tokens, turned_);
     std::fill_n(scales_, kPage, 1.0f);
     std::fill_n(scales_ + kPage, kPage, 0.0f);
-    Product p = fold_rows<kTurned, true, false>(scores_, kPage);
-    p.codes = turned_, p.depth = tokens, p.lanes = p.needed_lanes = value_dim_, p.ahead = 0;
+    Product p = fold_rows<kTurned, true, false>(scores_, turned_, kPage, value_dim_, 0);
+    p.depth = tokens;
     if constexpr (is_scaled(E)) p.constants = starts_, p.out = page_values_, p.out_stride = value_dim_;
     else p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
     multiply<kTurned, true>(p, block_.rows);

@@ -8,19 +8,34 @@
 // The scales are folded into the row, which is then rounded to 8 bits if the levels are integers, and the offsets give
 // one number for all lanes. The codes go from memory to the multiplier as they are, each read once for a tile of rows.
 
-// Folds four rows, whose chains of dependent operations then overlap, and returns in lane i what one unit of row i's
-// product is worth. Each of `constants` sums, across its lanes, to what every lane of that row's product gains.
+// The next page is prefetched while this one is worked on: in address order, which memory delivers much faster than a
+// tile's strided lines, and at an even pace. Folding takes this many of its bytes for each number of a row in each of
+// its two passes, and the tiles share the rest.
+constexpr int fold_pace(Element e) { return is_integer(e) ? bits(e) : 0; }
+
+template <Element E>
+KVFOLD_INLINE void prefetch_while_folding(const uint8_t* codes, int64_t& ahead) {
+  constexpr int kBytes = kWidth * fold_pace(E);
+  KVFOLD_UNROLL
+  for (int line = 0; line < kBytes; line += kLine) prefetch(codes, ahead + line);
+  ahead += kBytes;
+}
+
+// Folds up to four rows, whose chains of dependent operations then overlap, and returns in lane i what one unit of row
+// i's product is worth. Each of `constants` sums, across its lanes, to what every lane of that row's product gains.
 // kPositive rows (softmax weights) take the unsigned side of the multiply, which gives them one more bit.
-template <Element E, bool kPositive>
-KVFOLD_INLINE F fold(const float* const (&x)[4], const float* scales, int depth, uint8_t* operands, F (&constants)[4]) {
+template <Element E, bool kPositive, int R>
+KVFOLD_INLINE F fold(const float* x, const float* scales, int depth, uint8_t* operands, F (&constants)[4],
+                     const uint8_t* codes, int64_t ahead) {
   constexpr bool kPaired = kPairedRange && E == Element::Int8;
   const float* offsets = scales + depth;
   F peaks[4] = {};
   for (int d = 0; d < depth; d += kWidth) {
+    prefetch_while_folding<E>(codes, ahead);
     const F scale = load(scales + d), offset = load(offsets + d);
     KVFOLD_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      const F value = load(x[r] + d), scaled = value * scale;
+    for (int r = 0; r < R; ++r) {
+      const F value = load(x + r * depth + d), scaled = value * scale;
       constants[r] = fma(value, offset, constants[r]);
       if constexpr (is_integer(E)) peaks[r] = max(peaks[r], extent<kPositive, kPaired>(scaled));
       else store(operands + (r * depth + d) * sizeof(float), scaled);
@@ -32,12 +47,13 @@ KVFOLD_INLINE F fold(const float* const (&x)[4], const float* scales, int depth,
   const F tops = max(max_four(peaks), splat(1e-30f)), inverses = kTop / tops, steps = tops * (1 / kTop);
   U totals[4] = {};
   for (int d = 0; d < depth; d += kWidth) {
+    prefetch_while_folding<E>(codes, ahead);
     const F scale = load(scales + d);
     KVFOLD_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      const I codes = round_to_int(load(x[r] + d) * scale * inverses[r]);
-      store_u8(operands + r * depth + d, codes);
-      totals[r] += (U)codes;
+    for (int r = 0; r < R; ++r) {
+      const I rounded = round_to_int(load(x + r * depth + d) * scale * inverses[r]);
+      store_u8(operands + r * depth + d, rounded);
+      totals[r] += (U)rounded;
     }
   }
   // The multiply sees code - bias where the level is code - top_level. Making that up from the rounded row, not the
@@ -45,7 +61,7 @@ KVFOLD_INLINE F fold(const float* const (&x)[4], const float* scales, int depth,
   constexpr float kBias = E == Element::Int4 ? 0 : kPositive ? 128 : kByteBias;
   const F missing = steps * (kBias - top_level(E));
   KVFOLD_UNROLL
-  for (int r = 0; r < 4; ++r) constants[r] = fma(to_float((I)totals[r]), splat(missing[r]), constants[r]);
+  for (int r = 0; r < R; ++r) constants[r] = fma(to_float((I)totals[r]), splat(missing[r]), constants[r]);
   return steps;
 }
 
@@ -53,7 +69,8 @@ struct Product {
   const uint8_t* codes;
   int depth, lanes;
   int needed_lanes;  // those after them may be left as they are
-  int64_t ahead;     // bytes from these codes to the next page's, to prefetch
+  int64_t ahead;     // bytes from these codes to the first that the tiles prefetch
+  int pace;          // bytes that they prefetch for each kLine that they read
 
   const uint8_t* operands;  // [row] folded rows, as bytes for integer codes and as floats for others
   int64_t operand_stride;
@@ -131,18 +148,17 @@ __attribute__((noinline)) void product_tile(const Product& p, int row, int lane)
   for (int r = 0; r < R; ++r) operands[r] = p.operands + (row + r) * p.operand_stride;
   const uint8_t* codes = p.codes + lane * kLaneBytes;
   const int64_t stride = p.lanes * kLaneBytes;
-  // Each tile prefetches as much of the next page as it reads of this one, but as one run: memory delivers lines in
-  // order much faster than it does a tile's strided ones.
   constexpr int kTileBytes = V * kWidth * kLaneBytes;
   const uint8_t* const start = p.codes;
-  int64_t ahead = p.ahead + lane * kLaneBytes * ceil_div(p.depth, kDepths);
+  int64_t ahead = p.ahead + lane * kLaneBytes * ceil_div(p.depth, kDepths) * p.pace / kLine;
+  const int64_t pace = kTileBytes * p.pace / kLine;
   int d = 0;
   do {
     KVFOLD_UNROLL
     for (int line = 0; line < kTileBytes; line += kLine) prefetch(start, ahead + line);
     if constexpr (is_integer(E)) integer_step<E, kPositive>(codes, operands, d, sums);
     else float_step<E>(codes, operands, d, sums);
-    codes += stride, ahead += kTileBytes;
+    codes += stride, ahead += pace;
   } while ((d += kDepths) < p.depth);
 
   const float *steps = p.steps + row, *constants = p.constants;
