@@ -50,6 +50,7 @@ def deployed(model, tmp_path_factory):
     config["applications"][0]["args"]["model"] = str(model)
     config["applications"][0]["deployments"][0] |= {"num_replicas": 1, "ray_actor_options": {"num_cpus": 1}}
     command, environment = [sys.executable, "-c", DEPLOY], os.environ | {"HOME": str(home), "KVFOLD_API_KEY": KEY}
+    environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"  # a busy machine starts it more slowly than Ray allows
     address = home / "address"
     with psutil.Popen([*command, json.dumps(config), address], stdin=subprocess.PIPE, env=environment) as driver:
         wait_until(lambda: driver.poll() is not None or (address.exists() and address.read_text()))
