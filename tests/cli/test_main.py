@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 from kvfold import __version__
 from kvfold.cli import COMMANDS
 from kvfold.cli.flags import with_flags
+from kvfold.errors import File, KvfoldError, Option
 
 
 def test_no_help_page_imports_a_heavy_library():
@@ -69,17 +71,12 @@ def test_an_error_names_the_flag_and_not_the_keyword(kvfold, tiny, args, cause):
     kvfold("run", "hi", "-m", tiny, *args).assert_refused(cause)
 
 
-@pytest.mark.parametrize(
-    ("message", "shown"),
-    [
-        ("name a format with weights=", "name a format with --weights"),
-        ("not int8: unset weights, or use the original", "not int8: unset --weights, or use the original"),
-        ("generation_config.json has top_k=-3: it must be", None),
-        ("the model must be whole, and these weights are not", None),
-    ],
-)
-def test_only_keywords_become_flags(message, shown):
-    assert with_flags(message) == (shown or message)
+def test_only_an_errors_options_become_flags():
+    error = KvfoldError(File("top_k"), " has top_k=-3: unset ", Option("kv_dir"), " or ", Option("speculate", "self"))
+    assert with_flags(error) == "top_k has top_k=-3: unset --kv-dir or --speculate self"
+    for each in (error, pickle.loads(pickle.dumps(error))):
+        assert str(each) == "top_k has top_k=-3: unset kv_dir or speculate='self'"
+        assert (each.option, each.file) == ("kv_dir", "top_k")
 
 
 @pytest.mark.parametrize("args", [("run", "hi", "--file"), ("eval", "--text"), ("chat", "--resume")])

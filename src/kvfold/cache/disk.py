@@ -178,7 +178,7 @@ class DiskStore:
     def _write(self, name: bytes, job: _Job) -> None:
         start, size, checksum = _HEADER.size + len(name), job.slot.nbytes, 0
         if start + size > self._limit:
-            self._warn("small", f"a file of {start + size:,} bytes does not fit kv_dir_size, so it is not kept on disk")
+            self._warn("small", f"a file of {start + size:,} bytes is over the cap on the folder, so it is not kept")
             return
         self._make_room(start + size)
         self._prepare()  # `kvfold cache clear` may have removed the shelf

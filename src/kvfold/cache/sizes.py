@@ -5,7 +5,7 @@ from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 # A container's limit and its statistics, in versions 2 and 1 of control groups, and the line for its processes' memory.
@@ -25,7 +25,7 @@ def parse_size(size: int | float | str, option: str) -> int:
     elif type(size) is int or (isinstance(size, float) and size.is_integer()):
         count = int(size)
     if count <= 0:
-        raise KvfoldError(f"{option} must be a positive number of bytes, or a size such as '2GB', not {size!r}")
+        raise KvfoldError(Option(option), f" must be a positive number of bytes, or a size such as '2GB', not {size!r}")
     return count
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any, Self
 
 from kvfold.errors import KvfoldError
@@ -39,6 +40,9 @@ class Chat:
     strict: bool = False  # as for a tool, of `schema`
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continued: bool = False  # the reply goes on from the last message
+    think: bool | str | None = None  # whether to think, or an effort such as "low"; None leaves it to the template
+    thinking_budget: int | None = None  # the most tokens that a thought may take
+    today: date | None = None  # for a template that prints the date; None is the real one
 
     @property
     def callable(self) -> list[Tool]:

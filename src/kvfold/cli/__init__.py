@@ -56,9 +56,9 @@ def main(args: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply must survive a locale that cannot spell it
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: note(f"warning: {with_flags(str(message))}")
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         try:
             app(args, prog_name="kvfold")
         except (KvfoldError, OSError) as error:
-            note(f"error: {with_flags(str(error))}")
+            note(f"error: {with_flags(error)}")
             sys.exit(1)

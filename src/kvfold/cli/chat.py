@@ -98,7 +98,7 @@ def _converse(session: Session, read: Callable[[str], str | None], progress: Cal
                 session.take(typed.strip("\n") if "\n" in text else text)  # pasted code keeps its first indent
         except (KeyboardInterrupt, Exception) as error:
             progress("prefill", 0, 0)  # takes down the bar of a prompt that was cut short
-            cause = with_flags(str(error)) if isinstance(error, KvfoldError | OSError) else repr(error)
+            cause = with_flags(error) if isinstance(error, KvfoldError | OSError) else repr(error)
             note("[stopped]" if isinstance(error, KeyboardInterrupt) else f"error: {cause}")
             if len(session.conversation.turns) == turns:
                 draft = typed

@@ -48,8 +48,8 @@ def with_shares(documents: Sequence[Document], tokenizer: "Tokenizer") -> Iterat
         if not documents:
             raise
         _, sizes, exact = _measure(documents, tokenizer, _QUICK_CHARACTERS)
-        message = f"{error}; the documents' tokens{'' if exact else ', roughly'}: {shares(sizes)}"
-        raise ContextLengthError(message, error.lengths) from error
+        sharing = f"; the documents' tokens{'' if exact else ', roughly'}: {shares(sizes)}"
+        raise ContextLengthError(*error.args, sharing, lengths=error.lengths) from error
 
 
 def _measure(

@@ -27,7 +27,7 @@ def plan(
 ) -> None:
     """Show what each format takes, and the longest context that fits. The model is not loaded."""
     formats, caches = None if weights is None else weights_list(weights), kv_list(kv)
-    given = None if memory is None else parse_size(memory, "--memory")
+    given = None if memory is None else parse_size(memory, "memory")
 
     from kvfold.measure.plan import make_plan
     from kvfold.models import open_files, read_spec

@@ -28,7 +28,7 @@ from kvfold.engine.settings import Settings, default_kv_memory, default_step_tok
 from kvfold.engine.speculation import Speculator, automatic_kind, held_inputs
 from kvfold.engine.step import Stepper
 from kvfold.engine.text import Detokenizer
-from kvfold.errors import ContextLengthError, KvfoldError
+from kvfold.errors import ContextLengthError, KvfoldError, Option
 from kvfold.formats.catalog import PAGE
 from kvfold.models import Decoder, Model, Progress, Tokenizer
 
@@ -127,7 +127,7 @@ class Engine:
         elif self.tokenizer is not None:
             detokenizer = Detokenizer(self.tokenizer, checked.stop)
         elif checked.stop:
-            raise KvfoldError("stop strings need a tokenizer, and this model has none")
+            raise KvfoldError(Option("stop"), " strings need a tokenizer, and this model has none")
         salt = checked.cache_salt if self.settings.prefix_cache else None
         scored = checked.prompt_logprobs is not None
         return Request(
@@ -210,8 +210,9 @@ class Engine:
         longest = bisect_left(lengths, True, key=lambda n: not self.pool.has_room(table.peak(n), when_empty=True))
         if not longest:
             raise KvfoldError(
-                f"kv_memory of {self.kv_memory:,} bytes cannot hold one page of this model's cache, "
-                f"which takes {self._bytes_for(1):,}"
+                Option("kv_memory"),
+                f" of {self.kv_memory:,} bytes cannot hold one page of this model's cache, "
+                f"which takes {self._bytes_for(1):,}",
             )
         return longest
 
@@ -225,12 +226,14 @@ class Engine:
         if prompt + (max_tokens != 0) > self.max_context:
             room = "" if prompt > self.max_context else ", which leaves no room for a reply"
             message = f"the prompt has {prompt} tokens, and the context is {self.max_context}{room}"
-            raise ContextLengthError(message, lengths)
+            raise ContextLengthError(message, lengths=lengths)
         if prompt > self._capacity:
             raise ContextLengthError(
-                f"the prompt has {prompt} tokens, but kv_memory of {self.kv_memory:,} bytes holds "
+                f"the prompt has {prompt} tokens, but ",
+                Option("kv_memory"),
+                f" of {self.kv_memory:,} bytes holds "
                 f"{self._capacity}: the request needs at least {self._bytes_for(prompt):,} bytes",
-                lengths,
+                lengths=lengths,
             )
         return self.usable_context if max_tokens is None else min(prompt + max_tokens, self.usable_context)
 

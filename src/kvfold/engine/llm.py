@@ -18,7 +18,7 @@ from kvfold.engine.options import ChatOptions, GenerateOptions, whole_number
 from kvfold.engine.request import Event, Listener
 from kvfold.engine.results import Chunk, Completion, Stats
 from kvfold.engine.settings import Settings
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 from kvfold.formats.weight_format import WEIGHT_FORMATS, weight_format
 from kvfold.kernels import get_backend
 from kvfold.models import Model, Progress, Tokenizer, load_model, load_tokenizer, open_files, read_spec, requantize
@@ -78,7 +78,7 @@ class LLM:
         files = open_files(model, revision, progress)
         limit = read_spec(files).max_context
         if max_context is not None and max_context > limit:
-            raise KvfoldError(f"max_context is {max_context}, but the model's own limit is {limit}")
+            raise KvfoldError(Option("max_context"), f" is {max_context}, but the model's own limit is {limit}")
         self.tokenizer = load_tokenizer(files)  # first, so that a fault in it does not wait for the weights
         loaded = load_model(files, backend=backend, weights=weights, progress=progress, max_context=max_context)
         draft = None
@@ -228,7 +228,9 @@ def _coarser_copy(model: Model) -> Model:
     copy = requantize(model, "int4")
     as_small = model.weights not in WEIGHT_FORMATS and copy.weight_bytes > 0.9 * model.weight_bytes
     if model.weights == "int4" or as_small:
-        raise KvfoldError(f"speculate='self' drafts with a 4-bit copy, and these weights are already {model.weights}")
+        raise KvfoldError(
+            Option("speculate", "self"), f" drafts with a 4-bit copy, and these weights are already {model.weights}"
+        )
     return copy
 
 
@@ -236,10 +238,12 @@ def _load_draft(source: Source, model: Model, tokenizer: Tokenizer | None, progr
     files = open_files(source, None, progress)
     vocab, own = sampled_vocab(model, tokenizer), load_tokenizer(files)
     if (size := read_spec(files).vocab) < vocab:
-        raise KvfoldError(f"draft_model {source} has a vocabulary of {size:,}, and the model's is {vocab:,}")
+        raise KvfoldError(
+            Option("draft_model"), f" {source} has a vocabulary of {size:,}, and the model's is {vocab:,}"
+        )
     # Relatives may differ in the tokens added at the end, as Qwen's generations do. That only costs a few guesses.
     if tokenizer is not None and own is not None:
         same = sum(a == b for a, b in zip(tokenizer.token_bytes, own.token_bytes, strict=False))
         if same < 0.95 * vocab:
-            raise KvfoldError(f"draft_model {source} does not have the same tokenizer as the model")
+            raise KvfoldError(Option("draft_model"), f" {source} does not have the same tokenizer as the model")
     return load_model(files, backend=model.backend, progress=progress)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Self, TypedDict
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
@@ -76,7 +76,7 @@ class Options:
 
 def whole_number(name: str, value: object, low: float, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise KvfoldError(f"{name} must be a whole number{_span(low, high)}, not {value!r}")
+        raise KvfoldError(Option(name), f" must be a whole number{_span(low, high)}, not {value!r}")
     return int(value)
 
 
@@ -96,7 +96,7 @@ def token_list(ids: Sequence[object], vocab: int) -> list[int]:
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
-        raise KvfoldError(f"{name} must be a number{_span(low, high)}, not {value!r}")
+        raise KvfoldError(Option(name), f" must be a number{_span(low, high)}, not {value!r}")
     return float(value)
 
 
@@ -133,13 +133,13 @@ def _check(name: str, value: Any, vocab: int) -> Any:
             return _stop_strings(value)
     kind = bool if name == "ignore_eos" else str
     if not isinstance(value, kind):
-        raise KvfoldError(f"{name} must be a {kind.__name__}, not {value!r}")
+        raise KvfoldError(Option(name), f" must be a {kind.__name__}, not {value!r}")
     return value
 
 
 def _logit_bias(value: object, vocab: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise KvfoldError(f"logit_bias must map token ids to numbers, not be a {type(value).__name__}")
+        raise KvfoldError(Option("logit_bias"), f" must map token ids to numbers, not be a {type(value).__name__}")
     return {
         whole_number("a token id in logit_bias", token, 0, vocab - 1): (
             -math.inf if bias == -math.inf else _number(f"logit_bias[{token}]", bias, -1e30, 1e30)
@@ -151,7 +151,9 @@ def _logit_bias(value: object, vocab: int) -> dict[int, float]:
 def _stop_strings(value: object) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
-        raise KvfoldError("stop must be a string or a list of strings, none of them empty")
+        raise KvfoldError(Option("stop"), " must be a string or a list of strings, none of them empty")
     if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-        raise KvfoldError(f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH:,} characters each")
+        raise KvfoldError(
+            Option("stop"), f" takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH:,} characters each"
+        )
     return tuple(stops)

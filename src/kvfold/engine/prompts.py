@@ -57,4 +57,4 @@ class PromptEncoder:
             least += len(self.tokenizer.encode(data[start : start + _SLICE].decode(errors="ignore"))) - _TOKENS_A_CUT
             if least > self._max_context:
                 message = f"the prompt has at least {least} tokens, and the context is {self._max_context}"
-                raise ContextLengthError(message, (least, self._max_context - 1))
+                raise ContextLengthError(message, lengths=(least, self._max_context - 1))

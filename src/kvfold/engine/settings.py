@@ -9,7 +9,7 @@ import torch
 
 from kvfold.cache.sizes import available_memory, parse_size
 from kvfold.engine.options import whole_number
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 from kvfold.formats.catalog import KvFormat, kv_format
 from kvfold.models import Model
 from kvfold.models.compute.entries import MatrixEntry
@@ -49,18 +49,20 @@ class Settings:
         step_tokens: Any = None,
     ) -> Self:
         if speculate is not None and speculate not in SPECULATION:
-            raise KvfoldError(f"unknown speculate {speculate!r}: choose from {', '.join(SPECULATION)}")
+            raise KvfoldError("unknown ", Option("speculate"), f" {speculate!r}: choose from {', '.join(SPECULATION)}")
         if (speculate == "draft") != (draft_model is not None):
-            raise KvfoldError("speculate='draft' and draft_model go together: give both or neither")
+            raise KvfoldError(
+                Option("speculate", "draft"), " and ", Option("draft_model"), " go together: give both or neither"
+            )
         if not isinstance(prefix_cache, bool):
-            raise KvfoldError(f"prefix_cache must be a bool, not {prefix_cache!r}")
+            raise KvfoldError(Option("prefix_cache"), f" must be a bool, not {prefix_cache!r}")
         if kv_dir is None:
             if kv_dir_size is not None:
-                raise KvfoldError("kv_dir_size is given without kv_dir")
+                raise KvfoldError(Option("kv_dir_size"), " is given without ", Option("kv_dir"))
         elif not isinstance(kv_dir, str | os.PathLike) or not str(kv_dir) or "\0" in str(kv_dir):
-            raise KvfoldError(f"kv_dir must be the path of a folder, not {kv_dir!r}")
+            raise KvfoldError(Option("kv_dir"), f" must be the path of a folder, not {kv_dir!r}")
         elif not prefix_cache:
-            raise KvfoldError("kv_dir keeps prefixes, so it needs prefix_cache=True")
+            raise KvfoldError(Option("kv_dir"), " keeps prefixes, so it needs prefix_cache=True")
         return cls(
             label=label,
             kv=kv_format(kv),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 
 PAGE = 64  # tokens in a page
 GROUP = 32  # weights that share a scale in our own formats, and the columns that kernels take at a time
@@ -85,7 +85,7 @@ KV_FORMATS = {
 def kv_format(name: str) -> KvFormat:
     """The cache format that a user named."""
     if not isinstance(name, str) or name not in KV_FORMATS:
-        raise KvfoldError(f"unknown kv format {name!r}: choose from {', '.join(KV_FORMATS)}")
+        raise KvfoldError("unknown ", Option("kv"), f" format {name!r}: choose from {', '.join(KV_FORMATS)}")
     return KV_FORMATS[name]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from math import lcm
 from typing import Literal
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 from kvfold.formats.catalog import GROUP, Element, round_up
 
 
@@ -117,7 +117,7 @@ def weight_format(name: str) -> WeightFormat:
     if isinstance(name, str) and name in _IPEX_LLM_NAMES:
         raise KvfoldError(f"weights={name!r} is ipex-llm's name: use {_IPEX_LLM_NAMES[name]!r}")
     if not isinstance(name, str) or name not in WEIGHT_FORMATS:
-        raise KvfoldError(f"unknown weights format {name!r}: choose from {', '.join(WEIGHT_FORMATS)}")
+        raise KvfoldError("unknown ", Option("weights"), f" format {name!r}: choose from {', '.join(WEIGHT_FORMATS)}")
     return WEIGHT_FORMATS[name]
 
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 from kvfold.kernels.backend import Backend
 
 MAX_THREADS = 1024
@@ -14,7 +14,7 @@ MAX_THREADS = 1024
 def get_backend(device: str | torch.device = "auto", threads: int | None = None) -> Backend:
     """The back end for a device. KVFOLD_BACKEND and KVFOLD_ISA override the choice."""
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
-        raise KvfoldError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+        raise KvfoldError(Option("threads"), f" must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
     return _backend(str(device), threads, os.environ.get("KVFOLD_BACKEND"), os.environ.get("KVFOLD_ISA"))
 
 
@@ -44,7 +44,9 @@ def _device(name: str) -> torch.device:
     if name in ("auto", "cpu"):
         return torch.device("cpu")
     if kind != "cuda" or (index and not index.isdecimal()):
-        raise KvfoldError(f"unknown device {name!r}: choose from auto, cpu, cuda, cuda:N")
+        raise KvfoldError("unknown ", Option("device"), f" {name!r}: choose from auto, cpu, cuda, cuda:N")
     if int(index or 0) >= torch.cuda.device_count():
-        raise KvfoldError(f"device {name!r} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
+        raise KvfoldError(
+            Option("device"), f" {name!r} is not available: PyTorch sees {torch.cuda.device_count()} GPUs"
+        )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 from kvfold.formats.weight_format import WEIGHT_FORMATS, weight_format
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.model import Model
@@ -60,12 +60,16 @@ def load_model(
     spec = parse_spec(config)
     saved = spec.saved_weights
     if saved is not None and weights not in (None, saved):
-        raise KvfoldError(f"the model was converted to {saved}, not {weights}: unset weights, or use the original")
+        raise KvfoldError(
+            f"the model was converted to {saved}, not {weights}: unset ", Option("weights"), ", or use the original"
+        )
     generation = Config(files.generation_config(), GENERATION_CONFIG)
     eos, defaults = eos_ids(Config(config), generation, spec.vocab), sampling_defaults(generation)
     paths, own = files.paths(), files.own_weights()
     if weights is None and own is not None and any(path.name == ADAPTER_CONFIG for path in paths):
-        raise KvfoldError(f"merging an adapter into {own} weights must round them again: name a format with weights=")
+        raise KvfoldError(
+            f"merging an adapter into {own} weights must round them again: name a format with ", Option("weights")
+        )
     stamps, tensors = stamp_files(paths), files.tensors(backend)
     if saved is not None:
         named = saved if saved in WEIGHT_FORMATS else None

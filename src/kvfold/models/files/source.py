@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 from kvfold.models.config import read_json
 from kvfold.models.files.gguf.names import models_among, tag_of
 from kvfold.models.multimodal import text_names
@@ -55,9 +55,9 @@ class ModelFolder:
 
     def __init__(self, source: Source, revision: str | None = None, progress: Progress | None = None) -> None:
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-            raise KvfoldError(f"model must be a hub name or a folder, or a GGUF file, not {source!r}")
+            raise KvfoldError(Option("model"), f" must be a hub name or a folder, or a GGUF file, not {source!r}")
         if not isinstance(revision, str | None):
-            raise KvfoldError(f"revision must be a string, not {revision!r}")
+            raise KvfoldError(Option("revision"), f" must be a string, not {revision!r}")
         self._progress = progress
         self._repo: str | None = None
         name = os.fspath(source)
@@ -66,7 +66,7 @@ class ModelFolder:
             raise KvfoldError(f"{name} is a file, and not a GGUF: give the folder that holds the model's {CONFIG}")
         if os.path.isdir(self.path):
             if revision is not None:
-                raise KvfoldError(f"revision {revision!r} applies to hub names, but {name} is a folder")
+                raise KvfoldError(Option("revision"), f" {revision!r} applies to hub names, but {name} is a folder")
             if not self.has(CONFIG, ADAPTER_CONFIG):
                 raise _lacks(name, CONFIG, os.listdir(self.path))
         elif not isinstance(source, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
