@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from pydantic_core import from_json
 
 from kvfold.chat.parser import new_id
 from kvfold.chat.request import Chat, Json, Tool
 from kvfold.server import limits
 from kvfold.server.apis import base
-from kvfold.server.apis.base import ApiRequest, Body, Stops, Text, ToolName
+from kvfold.server.apis.base import ApiRequest, Body, Stops, ToolName
 from kvfold.server.apis.blocks import Block, BlocksAnswer
+from kvfold.server.apis.messages_input import Contents, Message, text_of
 from kvfold.server.errors import ApiError, Failure
 from kvfold.server.service import Accepted, Delta, Job
 
@@ -21,52 +22,6 @@ _BILLING = "x-anthropic-billing-header"
 # Only a cloud can run these, so the model is not told of them.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset", "advisor")
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-
-
-def _blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _textual(kind: Any) -> Any:
-    if isinstance(kind, str) and any(word in kind for word in ("image", "audio", "video", "document")):
-        raise ValueError(f"only text is supported, not {kind!r}")
-    return kind
-
-
-class Content(Body):
-    """One block of any type."""
-
-    type: Annotated[
-        Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"], BeforeValidator(_textual)
-    ]
-    text: str = ""
-    thinking: str = ""
-    id: str | None = None
-    name: str = ""
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Text = ""
-    is_error: bool = False
-
-
-Contents = Annotated[list[Content], Field(fail_fast=True), BeforeValidator(_blocks)]
-
-
-class Message(Body):
-    role: Literal["user", "assistant", "system"]
-    content: Contents
-
-    def plain(self) -> Iterator[Json]:
-        """A result is a block of the user's message here, and a message of its own to a template."""
-        blocks = self.content
-        results = [block for block in blocks if block.type == "tool_result"]
-        for block in results:
-            text = f"Error: {block.content}" if block.is_error else block.content
-            yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
-        calls = [base.call_message(each.id, each.name, each.input) for each in blocks if each.type == "tool_use"]
-        thought = "\n".join(block.thinking for block in blocks if block.thinking) or None
-        if (text := _text(blocks)) or not results:
-            yield {"role": self.role, "content": text, "reasoning_content": thought, "tool_calls": calls}
 
 
 class ToolDefinition(Body):
@@ -118,7 +73,7 @@ class MessagesRequest(ApiRequest):
 
     def job(self) -> Job:
         choice, shape = self.tool_choice, self.output_config.format or self.output_format
-        system = _text([block for block in self.system if not block.text.startswith(_BILLING)])
+        system = text_of([block for block in self.system if not block.text.startswith(_BILLING)])
         messages = [{"role": "system", "content": system}] if system else []
         messages += [plain for message in self.messages for plain in message.plain()]
         offered = [] if choice.type == "none" else self.tools
@@ -207,10 +162,6 @@ class CountAnswer(MessagesAnswer):
 
     def whole(self, deltas: list[Delta]) -> Json:
         return {"input_tokens": self._counted}
-
-
-def _text(blocks: list[Content]) -> str:
-    return "\n".join(block.text for block in blocks if block.type == "text")
 
 
 def _content(block: Block, signature: str) -> Json:
