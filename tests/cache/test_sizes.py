@@ -1,7 +1,15 @@
+import resource
+import sys
+from contextlib import contextmanager
+
+import psutil
 import pytest
 
 from kvfold.cache.sizes import available_memory, parse_size
+from kvfold.cache.table import PageTable
 from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import PAGE
+from tests.cache.pages import FULL, WINDOWED, assert_holds, forward, new_pool
 
 
 @pytest.mark.parametrize(
@@ -20,9 +28,55 @@ def test_anything_else_is_refused_by_name(size):
         parse_size(size, "kv_memory")
 
 
-def test_a_container_limits_the_available_memory(tmp_path):
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 9000\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    assert available_memory(tmp_path) > 10**6
-    (tmp_path / "memory.max").write_text("12000\n")
-    assert available_memory(tmp_path) == 11000
+V1, V2 = "5:cpu:/other\n4:memory:/jobs/ours\n0::/", "0::/jobs/ours"
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits", "expected"),
+    [
+        ("0::/", {"memory.max": 12000}, 11000),
+        (V2, {"jobs/ours/memory.max": 12000}, 11000),
+        (V2, {"jobs/ours/memory.max": "max", "jobs/ours/memory.high": 12000}, 11000),
+        (V2, {"jobs/ours/memory.max": 12000, "jobs/memory.max": 5000}, 4000),
+        (V2, {"jobs/ours/memory.max": 500}, 0),
+        (V2, {"jobs/ours/memory.max": "max", "jobs/theirs/memory.max": 5000}, None),
+        (V1, {"memory/memory.limit_in_bytes": 12000}, 11000),
+        (V1, {"memory/jobs/ours/memory.limit_in_bytes": 12000}, 11000),
+        (V1, {"memory/jobs/ours/memory.limit_in_bytes": 2**63 - 4096, "memory/jobs/memory.limit_in_bytes": 5000}, 4000),
+        (V1, {"memory/other/memory.limit_in_bytes": 5000}, None),
+    ],
+)
+def test_the_tightest_control_group_limits_the_available_memory(tmp_path, membership, limits, expected):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(membership + "\n")
+    used = "rss 10\ntotal_rss 1000\ntotal_rss_huge 7\n" if membership == V1 else "anon 1000\nfile 9000\nanon_thp 7\n"
+    for name, limit in limits.items():
+        path = tmp_path / "sys/fs/cgroup" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{limit}\n")
+        path.with_name("memory.stat").write_text(used)
+    available = available_memory(tmp_path)
+    assert available > 10**6 if expected is None else available == expected
+
+
+@contextmanager
+def ulimit(kind, limit):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("kind", "field"), [(resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")])
+@pytest.mark.parametrize("capped", [True, False])
+def test_the_default_cache_fits_under_ulimit(kind, field, capped):
+    room, tokens = 2 * 10**9, [1] * 3 * PAGE
+    with ulimit(kind, getattr(psutil.Process().memory_info(), field) + room):
+        available = available_memory()
+        table = PageTable(new_pool((FULL, WINDOWED), "int8", limit=available // 2 if capped else None))
+    assert 0 < available < 1.1 * room
+    forward([table], [tokens])
+    assert_holds(table, tokens)

@@ -8,6 +8,7 @@ import torch
 
 from kvfold.cache.arena import Arena
 from kvfold.cache.group import Group, PageGroup, StateGroup
+from kvfold.cache.sizes import address_space
 from kvfold.errors import ContextLengthError
 from kvfold.formats.catalog import KvFormat
 from kvfold.kernels.batch import Pages, States
@@ -27,7 +28,8 @@ class PagePool:
 
     `limit` caps the bytes of all arenas together. On the host they share it freely, and free slots give their memory
     back before another arena takes more. A GPU commits memory when it is allocated, so there the limit is divided
-    once, aiming at `open_slots` f16 slots a group, and no address ever changes. With no limit, arenas grow as needed.
+    once, aiming at `open_slots` f16 slots a group, and no address ever changes. It is divided on the host too when
+    addresses are scarce, as under `ulimit -v`. With no limit, arenas grow as needed.
     """
 
     def __init__(
@@ -199,9 +201,10 @@ def _capacities(
     groups: Sequence[Group], format: KvFormat, device: torch.device, limit: int | None, open_slots: int, inputs: int
 ) -> list[tuple[int, int]]:
     """How many slots of each form each group has addresses for."""
-    if device.type != "cpu":
-        return [(0, 0)] * len(groups) if limit is None else divide(groups, format, limit, open_slots, inputs)
     room, counts = _FIRST_RESERVATION if limit is None else limit, []
+    # To share the room, both forms of every group need addresses for all of it. The process needs some of its own.
+    if device.type != "cpu" or 2 * len(groups) * room > address_space() // 2:
+        return [(0, 0)] * len(groups) if limit is None else divide(groups, format, limit, open_slots, inputs)
     for group in groups:
         first, second = (room // math.prod(shape) for shape in _slot_shapes(group, format, inputs))
         counts.append((first, second if format.packs or isinstance(group, StateGroup) else 0))

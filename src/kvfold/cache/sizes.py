@@ -1,18 +1,18 @@
 """Sizes in bytes: as people write them, and as the machine has them. Nothing here imports PyTorch."""
 
 import re
-from contextlib import suppress
+import resource
+import sys
 from fractions import Fraction
 from pathlib import Path
 
+from kvfold.cgroups import own_groups, read_setting
 from kvfold.errors import KvfoldError, Option
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
-# A container's limit and its statistics, in versions 2 and 1 of control groups, and the line for its processes' memory.
-_CGROUP_FILES = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
+# A control group's limits: version 2 kills at the first and throttles at the second, and version 1 has the third.
+_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
+_USED = re.compile(r"^(?:anon|total_rss) (\d+)", re.MULTILINE)  # its processes' own memory, in versions 2 and 1
 
 
 def parse_size(size: int | float | str, option: str) -> int:
@@ -29,13 +29,24 @@ def parse_size(size: int | float | str, option: str) -> int:
     return count
 
 
-def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Bytes that this process could still take. In a container that is less than the machine has free."""
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that this process could still take: what the machine has free, within every limit that is set on it."""
     import psutil  # only here: a GPU engine never asks
 
-    available: int = psutil.virtual_memory().available
-    for limit, statistics, line in _CGROUP_FILES:
-        with suppress(OSError, ValueError, KeyError):  # no such group, or a limit of "max"
-            used = dict(map(str.split, (cgroup / statistics).read_text().splitlines()))[line]
-            available = min(available, max(0, int((cgroup / limit).read_text()) - int(used)))
-    return available
+    rooms: list[int] = [psutil.virtual_memory().available, address_space()]
+    for group in own_groups("memory", root):
+        used = sum(map(int, _USED.findall(read_setting(group / "memory.stat"))))
+        rooms += [int(limit) - used for name in _LIMITS if (limit := read_setting(group / name)).isdecimal()]
+    return max(0, min(rooms))
+
+
+def address_space() -> int:
+    """Bytes that this process could still map under `ulimit -v` and `ulimit -d`, which count untouched memory too."""
+    rooms = [sys.maxsize]
+    for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY and sys.platform == "linux":
+            import psutil
+
+            rooms.append(limit - getattr(psutil.Process().memory_info(), field))
+    return max(0, min(rooms))
