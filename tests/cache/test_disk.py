@@ -5,13 +5,14 @@ import threading
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kvfold.cache import disk
 from kvfold.cache.disk import DiskStore
-from kvfold.cache.folder import clear, list_shelves
+from kvfold.cache.folder import clear, list_shelves, stored_bytes
 from kvfold.cache.pool import PACKED
 from kvfold.cache.prefix import CachedSequence
 from kvfold.cache.table import PageTable
@@ -137,6 +138,41 @@ def test_the_limit_takes_the_ends_of_the_least_recently_used_prefixes(tmp_path):
     save(tmp_path, texts[2], limit=limit)
     assert sum(shelf.bytes for shelf in list_shelves(tmp_path)) <= limit
     assert [load(tmp_path, texts[0]), load(tmp_path, texts[1], identity="b"), load(tmp_path, texts[2])] == [4, 2, 4]
+
+
+def small_disk(monkeypatch, root, room, total=10**12):
+    """A disk that has `room` bytes for the folder, besides the 2 GB that are to stay free."""
+
+    def usage(_):
+        return SimpleNamespace(total=total, free=2 * 10**9 + room - stored_bytes(root) if total else 0)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+
+
+def test_a_disk_with_less_room_than_the_limit_keeps_some_and_the_newest_pages(tmp_path, monkeypatch):
+    texts = [[first, *TOKENS[1:]] for first in range(3)]
+    room = 6 * file_of(tmp_path, save(tmp_path, texts[0]), 0).stat().st_size
+    small_disk(monkeypatch, tmp_path, room)
+    for text in texts[1:]:
+        save(tmp_path, text)
+        assert stored_bytes(tmp_path) <= room
+    assert [load(tmp_path, text) for text in texts] == [0, 2, 4]
+
+
+def test_a_disk_that_is_nearly_full_gets_no_pages_until_it_has_room(tmp_path, monkeypatch):
+    small_disk(monkeypatch, tmp_path, -1)
+    with pytest.warns(RuntimeWarning, match="nearly full") as warned:
+        save(tmp_path)
+    assert (len(warned), stored_bytes(tmp_path)) == (1, 0)
+    small_disk(monkeypatch, tmp_path, 10**9)
+    save(tmp_path)
+    assert load(tmp_path) == 4
+
+
+def test_a_disk_that_gives_no_figures_is_used(tmp_path, monkeypatch):
+    small_disk(monkeypatch, tmp_path, 0, total=0)
+    save(tmp_path)
+    assert load(tmp_path) == 4
 
 
 def test_only_abandoned_partial_files_are_swept(tmp_path):

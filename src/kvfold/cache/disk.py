@@ -21,8 +21,9 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from kvfold.cache import folder
 from kvfold.cache.arena import host_copy
-from kvfold.cache.folder import ABOUT, PARTIAL_SUFFIX, SHELF_DIGITS, model_names, names_in, read_about, trim
+from kvfold.cache.folder import ABOUT, PARTIAL_SUFFIX, SHELF_DIGITS, model_names, names_in, read_about
 from kvfold.cache.names import file_name
 from kvfold.forks import after_fork, fork_safe_lock
 
@@ -180,8 +181,10 @@ class DiskStore:
         if start + size > self._limit:
             self._warn("small", f"a file of {start + size:,} bytes is over the cap on the folder, so it is not kept")
             return
-        self._make_room(start + size)
         self._prepare()  # `kvfold cache clear` may have removed the shelf
+        if not self._make_room(start + size):
+            self._warn("full", f"the disk that holds {self._root} is nearly full, so the cache is not kept there")
+            return
         with self._create(self._path(name)) as file:
             file.seek(start)
             for offset in range(0, size, _PIECE):
@@ -194,11 +197,17 @@ class DiskStore:
             file.seek(0)
             file.write(_header(name, size, checksum))
 
-    def _make_room(self, size: int) -> None:
-        if size > self._allowance:
-            self._allowance = max(size, self._limit // _SCANS)
-            trim(self._root, self._limit - self._allowance)
+    def _make_room(self, size: int) -> bool:
+        """Trim the folder to its limit, or to less if the disk is short of room. False if the file still cannot fit."""
+        spare = folder.spare_bytes(self._root)
+        if size > min(self._allowance, spare):
+            cap = self._limit if spare >= self._limit else min(self._limit, spare + folder.stored_bytes(self._root))
+            self._allowance = max(size, cap // _SCANS)
+            folder.trim(self._root, cap - self._allowance)
+            if size > cap:
+                return False
         self._allowance -= size
+        return True
 
     def _prepare(self) -> None:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)

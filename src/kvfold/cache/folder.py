@@ -12,6 +12,8 @@ have these names are never touched.
 import json
 import os
 import re
+import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +27,7 @@ SHELF_DIGITS = 32
 
 _SHELF = re.compile(f"[0-9a-f]{{{SHELF_DIGITS}}}")
 _ABANDONED_NS = 60 * 10**9  # a partial file this old has lost its writer
+_LEFT_FREE = 2 * 10**9  # bytes of the disk, or a tenth of a small one
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,18 @@ def trim(root: Path, size: int) -> None:
         if used < long_ago if name.endswith(PARTIAL_SUFFIX) else total > size:
             Path(name).unlink(missing_ok=True)
             total -= length
+
+
+def stored_bytes(root: Path) -> int:
+    return sum(file[1] for shelf in _shelf_paths(root) for file in _files(shelf))
+
+
+def spare_bytes(root: Path) -> int:
+    """What can be written before the disk is too full for other programs. It is negative if the disk already is."""
+    disk = shutil.disk_usage(root)
+    if not disk.total:  # some network and FUSE file systems give no figures
+        return sys.maxsize
+    return disk.free - min(_LEFT_FREE, disk.total // 10)
 
 
 def _shelf_paths(root: Path) -> list[Path]:
