@@ -1,19 +1,18 @@
 """From a hub name or a path to a folder on disk that holds the files needed."""
 
-import io
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from kvfold.errors import KvfoldError, Option
 from kvfold.models.config import read_json
 from kvfold.models.files.gguf.names import models_among, tag_of
+from kvfold.models.files.hub import Progress as Progress
+from kvfold.models.files.hub import download, hub_errors, list_files, reporting_bar
 from kvfold.models.multimodal import text_names
 
 Source = str | os.PathLike[str]
-Progress = Callable[[str, int, int], None]  # (stage, done, total)
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -152,22 +151,6 @@ class ModelFolder:
         download(repo, self.path.name, missing, self._progress)
 
 
-def download(repo: str, revision: str | None, sizes: dict[str, int], progress: Progress | None) -> list[Path]:
-    """Fetch files, given with their sizes, into the cache. All come from one commit, even if `main` moves."""
-    from huggingface_hub import hf_hub_download
-
-    paths: list[Path] = []
-    done, total = 0, sum(sizes.values())
-    for name, size in sizes.items():
-        bar = _reporting_bar(progress, done, total)
-        with _hub_errors(repo):
-            paths.append(Path(hf_hub_download(repo, name, revision=revision, tqdm_class=bar)))
-        done, revision = done + size, paths[-1].parents[name.count("/")].name
-    if progress is not None and sizes:
-        progress("download", total, total)
-    return paths
-
-
 def _shards(entry: Path) -> list[str]:
     return sorted(set(shard_map(entry).values())) if entry.suffix == ".json" else []
 
@@ -188,53 +171,13 @@ def _snapshot(repo: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    with _hub_errors(repo):
+    with hub_errors(repo):
         for name in (CONFIG, ADAPTER_CONFIG):
             if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
                 return Path(cached).parent
         try:
-            return Path(hf_hub_download(repo, CONFIG, revision=revision, tqdm_class=_reporting_bar(None, 0, 0))).parent
+            return Path(hf_hub_download(repo, CONFIG, revision=revision, tqdm_class=reporting_bar(None, 0, 0))).parent
         except RemoteEntryNotFoundError:
             if ADAPTER_CONFIG not in (sizes := list_files(repo, revision)):
                 raise _lacks(repo, CONFIG, sizes) from None
             return download(repo, revision, {ADAPTER_CONFIG: sizes[ADAPTER_CONFIG]}, None)[0].parent
-
-
-def list_files(repo: str, revision: str | None) -> dict[str, int]:
-    from huggingface_hub import RepoFile, list_repo_tree
-
-    with _hub_errors(repo):
-        entries = list_repo_tree(repo, revision=revision, recursive=True)
-        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-
-
-@contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except KvfoldError:
-        raise
-    except Exception as error:  # the client passes on the errors of whichever HTTP library its version uses
-        # It reports most failures as a missing local file, with what really happened as the cause.
-        cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-        reason = " ".join(str(cause).split())
-        raise KvfoldError(f"{repo} is not a folder, and cannot be fetched from the hub: {reason}") from error
-
-
-def _reporting_bar(progress: Progress | None, before: int, total: int) -> Any:
-    """The hub's client reports only to a tqdm class, so give it one that calls `progress` and draws nothing."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        furthest = 0  # a file can have two bars: for bytes received, and for bytes written
-
-        def __init__(self, **options: Any) -> None:
-            counts = {"total": options.get("total"), "initial": options.get("initial", 0)}
-            super().__init__(file=io.StringIO(), **counts)  # type: ignore[no-untyped-call]
-
-        def display(self, *_: object, **__: object) -> None:
-            Bar.furthest = max(Bar.furthest, int(self.n))
-            if progress is not None and before + Bar.furthest < total:
-                progress("download", before + Bar.furthest, total)
-
-    return Bar

@@ -9,7 +9,8 @@ from pathlib import Path
 from kvfold.errors import KvfoldError, Option
 from kvfold.models.files import ollama
 from kvfold.models.files.gguf.names import models_among, parts_of, tag_of
-from kvfold.models.files.source import Progress, Source, download, list_files
+from kvfold.models.files.hub import download, list_files
+from kvfold.models.files.source import Progress, Source
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
 
