@@ -106,7 +106,7 @@ def golden_tensors(backend):
     }
 
 
-def test_the_golden_model_is_still_read_and_still_written(tmp_path):
+def test_the_first_golden_model_is_still_read():
     backend = get_backend()
     expected = golden_tensors(backend)
     config, weights, found = open_converted(GOLDEN, backend=backend)
@@ -119,8 +119,6 @@ def test_the_golden_model_is_still_read_and_still_written(tmp_path):
                 assert torch.equal(found[name].dequantize(backend, index), item.dequantize(backend, index))
         else:
             torch.testing.assert_close(found[name], item, rtol=0, atol=0)
-    save_converted(tmp_path, expected, config=config, weights=weights, backend=backend)
-    assert contents(tmp_path) == contents(GOLDEN)
 
 
 def test_the_golden_file_is_as_documented():
@@ -206,7 +204,7 @@ def test_what_a_converted_folder_refuses(source, converted):
     with pytest.raises(KvfoldError, match=f"has no {FILE}"):
         load(converted, "int4")
     (converted / "config.json").write_text(
-        (converted / "config.json").read_text().replace('"version": 1', '"version": 3')
+        (converted / "config.json").read_text().replace('"version": 2', '"version": 3')
     )
     with pytest.raises(KvfoldError, match=r"format 3.*upgrade"):
         read_spec(converted)

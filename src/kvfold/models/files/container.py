@@ -25,7 +25,6 @@ from kvfold.models.files.source import Progress
 from kvfold.models.files.stored import StoredMatrix
 
 VERSION = 2
-_FIRST_FORMATS = {WEIGHT_FORMATS[name]: name for name in ("f32", "bf16", "int8", "int4", "fp8_e4m3", "fp8_e5m2")}
 _VECTORS = ("input_scale", "input_order")
 # The header starts with the checksum, at a fixed place, so that it can cover every byte after its own digits.
 _CHECKSUM_AT = 8 + len('{"__metadata__":{"crc32":"')
@@ -51,18 +50,8 @@ def check_version(version: int, what: object) -> None:
         raise KvfoldError(f"{what} is in converted format {version}, and this kvfold reads up to {VERSION}: upgrade it")
 
 
-def least_version(tensors: Mapping[str, Named], weights: str) -> int:
-    """The first version that can hold a model, so that as many releases as possible can read it."""
-    matrices = [item for item in tensors.values() if not isinstance(item, Tensor)]
-    old = weights in _FIRST_FORMATS.values() and all(
-        isinstance(item, Matrix) and item.input_order is None and all(p.format in _FIRST_FORMATS for p in item.parts)
-        for item in matrices
-    )
-    return 1 if old else 2
-
-
 def write_container(
-    path: Path, tensors: Mapping[str, Named], backend: Backend, version: int, progress: Progress | None = None
+    path: Path, tensors: Mapping[str, Named], backend: Backend, progress: Progress | None = None
 ) -> None:
     """Stream the tensors out. safetensors' own writer would need a second copy of the whole model in memory."""
     unique, aliases = _without_repeats(tensors)
@@ -74,7 +63,7 @@ def write_container(
             plain[name] = item
             continue
         own: Sequence[Weight | StoredMatrix] = item.parts if isinstance(item, Matrix) else (item,)
-        matrices[name] = {"columns": _shape(own[0])[2], "parts": [_describe(part.format, version) for part in own]}
+        matrices[name] = {"columns": _shape(own[0])[2], "parts": [_describe(part.format) for part in own]}
         if isinstance(item, StoredMatrix):
             matrices[name]["shape"] = item.shape
         parts |= {f"{name}:{index}": part for index, part in enumerate(own)}
@@ -83,7 +72,7 @@ def write_container(
     kinds: dict[str, _Kind] = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in plain.items()}
     for name, part in parts.items():
         kinds |= {f"{name}:{plane}": kind for plane, kind in _part_kinds(part.format, *_shape(part)).items()}
-    metadata = {"kvfold": str(version), "matrices": json.dumps(matrices), "aliases": json.dumps(aliases)}
+    metadata = {"kvfold": str(VERSION), "matrices": json.dumps(matrices), "aliases": json.dumps(aliases)}
     header, offsets = _header(kinds, metadata)
 
     with open(path, "w+b") as file:
@@ -156,14 +145,12 @@ def _without_repeats(tensors: Mapping[str, Named]) -> tuple[dict[str, Named], di
     return unique, aliases
 
 
-def _describe(format: WeightFormat, version: int) -> str | dict[str, Any]:
-    if version == 1:
-        return _FIRST_FORMATS[format]
+def _describe(format: WeightFormat) -> dict[str, Any]:
     return {key: value.name.lower() if isinstance(value, Element) else value for key, value in asdict(format).items()}
 
 
 def _described(description: str | dict[str, Any]) -> WeightFormat:
-    if isinstance(description, str):
+    if isinstance(description, str):  # version 1 gives only the name
         return WEIGHT_FORMATS[description]
     floats, scales, table = description["floats"], description["scales"], description["table"]
     typed: dict[str, Any] = {

@@ -11,7 +11,7 @@ from kvfold.errors import KvfoldError
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.matrix import Named
 from kvfold.models.config import Config, read_json
-from kvfold.models.files.container import check_version, least_version, read_container, write_container
+from kvfold.models.files.container import VERSION, check_version, read_container, write_container
 from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.quantized import read_scheme
 from kvfold.models.files.source import (
@@ -73,8 +73,7 @@ def save_converted(
 ) -> None:
     """Save any model's tensors, with other `files` by name. No file is in place until all are safely written."""
     path = check_destination(folder).resolve()
-    version = least_version(tensors, weights)
-    marked = {**config, _SECTION: {"quant_method": _METHOD, "version": version, "weights": weights}}
+    marked = {**config, _SECTION: {"quant_method": _METHOD, "version": VERSION, "weights": weights}}
     small = {**(files or {}), CONFIG: _json_file(marked)}
     existing = path.is_dir()
     try:
@@ -83,7 +82,7 @@ def save_converted(
         with staging_folder(path if existing else path.parent) as staging:
             new = staging / "new"
             new.mkdir()
-            write_container(new / CONVERTED, tensors, backend, version, progress)
+            write_container(new / CONVERTED, tensors, backend, progress)
             for name, content in small.items():
                 (new / name).parent.mkdir(exist_ok=True)
                 with open(new / name, "wb") as file:
