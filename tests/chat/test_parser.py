@@ -109,3 +109,41 @@ def test_a_tag_is_text_without_tools_and_inside_json():
 def test_arguments_are_streamed_before_the_call_ends():
     pieces = ReplyParser(FORMS["hermes"], TOOLS).feed('<tool_call>\n{"name": "f", "arguments": {"x": "long')
     assert "".join(piece.text for piece in pieces).startswith('f{"x": "lon')
+
+
+@pytest.mark.parametrize("form", [name for name, form in FORMS.items() if form.blocks[0].open])
+def test_a_call_that_ends_an_open_thought_is_a_call(form):
+    thought, written = FORMS[form].thought, FORMS[form].blocks[0].write([("f", {"n": 1})])
+    for text, expected in [
+        (f"Not {written} but\n{written}\n", (f"Not {written} but", "", [["f", '{"n": 1}']])),
+        (f"So {written}{thought.close}No.", (f"So {written}", "No.", [])),
+        (f"So {written} or not", (f"So {written} or not", "", [])),
+    ]:
+        assert parse([thought.open + text], TOOLS, form) == parse(text, TOOLS, form, thinking=True) == expected
+
+
+@pytest.mark.parametrize(
+    "text", [call('{"name": "h"}'), call('{"name": "f", "arguments": {"n": "1"}}'), PLAIN[:-16], f"{PLAIN}\n{PLAIN}"]
+)
+def test_a_call_that_the_grammar_would_refuse_stays_thought(text):
+    assert parse(text, TOOLS, thinking=True, parallel=False) == (text, "", [])
+
+
+def test_the_parser_says_where_a_thought_stands():
+    parser = ReplyParser(FORMS["hermes"], TOOLS)
+    for text, state in [
+        ("", (False, False)),
+        ("<think>", (True, False)),
+        (f"So {PLAIN}", (True, True)),
+        ("\n", (True, True)),
+        ("no", (True, False)),
+        ('<tool_call>{"name": "f", "arguments": {"s": "', (True, False)),
+        ("</think>", (False, False)),
+    ]:
+        parser.feed(text)
+        assert (parser.thinking, parser.called_in_thought) == state, text
+
+
+def test_a_thought_streams_on_after_it_mentions_a_call():
+    pieces = ReplyParser(FORMS["hermes"], TOOLS, thinking=True).feed(f"Use <tool_call> as in {PLAIN} and so on")
+    assert "".join(piece.text for piece in pieces) == f"Use <tool_call> as in {PLAIN} and so on"

@@ -41,6 +41,12 @@ def argument_rules(tool: Tool, syntax: Syntax) -> tuple[str, str]:
         raise SchemaError(f"the schema of the strict tool {tool.name!r} is refused: {error}", param="tools") from None
 
 
+def allows(tool: Tool, arguments: Any) -> bool:
+    """Whether the grammar would have let a model write these arguments."""
+    start, rules = argument_rules(tool, JSON)
+    return schemas.matches(f"start: {start}\n{rules}", JSON.write(arguments))
+
+
 @lru_cache(maxsize=1024)  # an agent sends the same tools at every turn
 def _rules(tool: str, parameters: str, syntax: Syntax, strict: bool) -> tuple[str, str]:
     prefix = "t" + hashlib.sha256(repr((parameters, syntax, strict)).encode()).hexdigest()[:12]

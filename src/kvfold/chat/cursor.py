@@ -32,6 +32,10 @@ class Cursor:
         """How many characters have been read."""
         return self._start + self._at
 
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
     def add(self, text: str, *, last: bool) -> None:
         self._start, self._text, self._at, self.ended = self.offset, self._text[self._at :] + text, 0, last
 
@@ -41,16 +45,19 @@ class Cursor:
             yield
         return self._at < len(self._text)
 
-    def peek(self, pattern: Pattern) -> Reader[Match | None]:
-        """A match at the cursor. The pattern must not end in a part that is optional."""
+    def peek(self, pattern: Pattern, *, fixed: bool = False) -> Reader[Match | None]:
+        """A match at the cursor. The pattern must not end in a part that is optional.
+
+        `fixed`: it ends in fixed text, so there is no need to wait for the character after it.
+        """
         while True:
             match = pattern.match(self._text, self._at, partial=not self.ended)
-            if match is None or self.ended or match.end() < len(self._text):
+            if match is None or self.ended or match.end() < len(self._text) or (fixed and not match.partial):
                 return match
             yield
 
-    def take(self, pattern: Pattern) -> Reader[Match | None]:
-        if match := (yield from self.peek(pattern)):
+    def take(self, pattern: Pattern, *, fixed: bool = False) -> Reader[Match | None]:
+        if match := (yield from self.peek(pattern, fixed=fixed)):
             self.skip(match)
         return match
 
@@ -74,7 +81,7 @@ class Cursor:
         """Emits the text before `end`, and says whether that came."""
         starts, whole = exact(end[0]), exact(end)
         while (yield from self.more()):
-            if (yield from self.take(whole)):
+            if (yield from self.take(whole, fixed=True)):
                 return True
             emit(self.run(starts))
         return False

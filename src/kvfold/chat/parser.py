@@ -3,13 +3,14 @@
 import json
 import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
 import regex
 
 from kvfold.chat import forms
+from kvfold.chat.arguments import allows
 from kvfold.chat.cursor import SPACE, Cursor, Match, Pattern, Reader, exact, loose
 from kvfold.chat.forms import ARGUMENTS, Block, Form
 from kvfold.chat.request import Json, Tool
@@ -33,10 +34,10 @@ class Piece:
     end: int = field(default=0, compare=False)  # where it ends in the text that was fed
 
 
-class ReplyParser:
-    """`thinking`: the prompt has opened a thought. `in_json`: the answer is JSON, inside which a tag is just text."""
+class _ContentParser:
+    """Reads content and calls. `in_json`: the answer is JSON, inside which a tag is just text."""
 
-    def __init__(self, form: Form, tools: Sequence[Tool], *, thinking: bool = False, in_json: bool = False) -> None:
+    def __init__(self, form: Form, tools: Sequence[Tool], *, in_json: bool = False) -> None:
         self._form, self._in_json = form, in_json
         self._tools = {tool.name: tool for tool in tools}
         self._openings = list(dict.fromkeys(block.open.strip() for block in form.blocks if block.open and tools))
@@ -48,7 +49,7 @@ class ReplyParser:
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # white space that is dropped if a tag comes next
         self._trim = False  # white space after a tag is dropped too
-        self._reader = self._reply(thinking)
+        self._reader = self._reply()
 
     @property
     def settled(self) -> int:
@@ -61,20 +62,16 @@ class ReplyParser:
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def _reply(self, thinking: bool) -> Reader[None]:
-        cursor, thought = self._cursor, self._form.thought
-        openings = dict.fromkeys((loose(thought.open), loose(thought.gap + thought.open)))
-        while (yield from cursor.more()):
-            for opening in openings:
-                thinking = thinking or bool((yield from cursor.take(opening)))
-            if thinking:
-                thinking = False
-                self._after_tag()
-                if not (yield from cursor.until(thought.close, partial(self._emit_text, "reasoning"))):
-                    self._emit("reasoning", "".join(self._space))
-            elif not (yield from self._content()):
+    def _reply(self) -> Reader[None]:
+        while (yield from self._cursor.more()):
+            if not (yield from self._thought()) and not (yield from self._content()):
                 self._emit("content", "".join(self._space))
             self._after_tag()
+
+    def _thought(self) -> Reader[bool]:
+        """Reads any thought that starts here."""
+        yield from ()
+        return False
 
     def _content(self) -> Reader[bool]:
         """Text up to the end of the next calls. False if there are none."""
@@ -160,17 +157,88 @@ class ReplyParser:
         self._space.clear()
         self._trim = True
 
-    def _emit_text(self, kind: Kind, text: str) -> None:
+    def _emit_text(self, kind: Kind, text: str, behind: int = 0) -> None:
         text = text.lstrip() if self._trim else text
         self._trim = self._trim and not text
         if kept := text.rstrip() if kind == "reasoning" or self._tools else text:
-            self._emit(kind, "".join(self._space) + kept, len(text) - len(kept))
+            self._emit(kind, "".join(self._space) + kept, behind + len(text) - len(kept))
             self._space.clear()
         self._space.append(text[len(kept) :])
 
     def _emit(self, kind: Kind, text: str, behind: int = 0) -> None:
         if text:
             self._pieces.append(Piece(kind, text, self._cursor.offset - behind))
+
+
+class ReplyParser(_ContentParser):
+    """`thinking`: the prompt has opened a thought. `parallel`: a reply may hold several calls.
+
+    A thought that is never closed may end in calls. So what could be such an ending is held back until more text, or
+    the closing tag, shows that the calls were only mentioned.
+    """
+
+    def __init__(
+        self, form: Form, tools: Sequence[Tool], *, thinking: bool = False, in_json: bool = False, parallel: bool = True
+    ) -> None:
+        super().__init__(form, tools, in_json=in_json)
+        self._thinking, self._parallel = thinking, parallel and form.parallel
+        self._any_opening = regex.compile("|".join(map(regex.escape, self._openings)) or "(?!)")
+        self._new_trial = partial(_ContentParser, form, tools)
+        self._held = ""
+        self._trial: _ContentParser | None = None  # reads what is held, once that starts with a call's opening
+
+    @property
+    def thinking(self) -> bool:
+        """Whether the text so far ends inside a thought."""
+        return self._thinking
+
+    @property
+    def called_in_thought(self) -> bool:
+        """Whether the open thought ends in a whole, valid call, so that ending the reply now gives that call."""
+        return self._thinking and not self._cursor.unread and bool(self._held_calls())
+
+    def _thought(self) -> Reader[bool]:
+        cursor, thought = self._cursor, self._form.thought
+        for opening in dict.fromkeys((thought.open, thought.gap + thought.open)):
+            self._thinking = self._thinking or bool((yield from cursor.take(loose(opening), fixed=True)))
+        if not self._thinking:
+            return False
+        self._after_tag()
+        closed = yield from cursor.until(thought.close, self._think)
+        if not closed and (calls := self._held_calls()):
+            self._pieces += (replace(piece, end=cursor.offset) for piece in calls)
+        else:
+            self._emit_text("reasoning", self._held, len(thought.close) if closed else 0)
+            self._emit("reasoning", "" if closed else "".join(self._space))
+        self._thinking, self._held, self._trial = not closed, "", None
+        return True
+
+    def _think(self, text: str) -> None:
+        self._held += text
+        while True:
+            if self._trial is None:
+                found = self._any_opening.search(self._held, partial=True)
+                self._release(found.start() if found else len(self._held))
+                if found is None or found.partial:
+                    return
+                self._trial, text = self._new_trial(), self._held
+            prose = next((piece for piece in self._trial.feed(text) if piece.kind == "content"), None)
+            if prose is None:
+                return
+            self._trial = None
+            self._release(max(1, prose.end - len(prose.text.lstrip())))
+
+    def _release(self, count: int) -> None:
+        text, self._held = self._held[:count], self._held[count:]
+        self._emit_text("reasoning", text, len(self._held))
+
+    def _held_calls(self) -> list[Piece]:
+        """No grammar applies inside a thought, so these are checked against it here."""
+        pieces = self._new_trial().feed(self._held, last=True) if self._trial else []
+        calls = [call["function"] for call in CallCollector().add(pieces)]
+        whole = len(calls) == sum(piece.kind in ("call", "content") for piece in pieces)
+        valid = (call["name"] in self._tools and allows(self._tools[call["name"]], call["arguments"]) for call in calls)
+        return pieces if whole and (self._parallel or len(calls) == 1) and all(valid) else []
 
 
 class CallCollector:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvfold.chat.request import Json
 from kvfold.errors import SchemaError
@@ -20,6 +20,7 @@ TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 LIMITS = LLParserLimits(
     verbose_errors=False, max_items_in_row=32_768, step_max_items=4_000_000, step_lexer_fuel=4_000_000
 )
+_BYTES = LLTokenizer("byte")
 # The spacing of `json.dumps`. Free white space lets a small model ramble for ever, and templates write a past call
 # with this spacing, so the next turn's prompt matches the cached tokens.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -41,6 +42,12 @@ def json_rule(schema: Any, *, strict: bool) -> str:
 def grammar_error(grammar: str) -> str:
     """Why llguidance refuses a grammar, or nothing."""
     return reason(LLMatcher.validate_grammar(grammar, limits=LIMITS))
+
+
+def matches(grammar: str, text: str) -> bool:
+    """Whether a grammar allows the whole of a text."""
+    matcher = LLMatcher(_BYTES, grammar, log_level=0, limits=LIMITS)
+    return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
 
 
 def reason(error: str) -> str:
