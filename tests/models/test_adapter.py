@@ -68,7 +68,7 @@ def test_a_quantized_base_needs_a_format(tmp_path):
     files, name = golden("gptq-4-act-order"), f"{MODULE}.weight"
     left, right = torch.randn(32, 2), torch.randn(2, 96)
     folder = save_adapter(save_checkpoint(tmp_path, files.config, files.tensors), tensors={A: right, B: left})
-    with pytest.raises(KvfoldError, match=r"adapter into gptq weights .* weights="):
+    with pytest.raises(KvfoldError, match=r"adapter into gptq weights .* weights$"):
         load(folder, None)
     model = load(folder, "f32")
     expected = files.float_tensors[name] + 2 * left @ right

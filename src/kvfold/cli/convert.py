@@ -8,7 +8,7 @@ from typer import Argument, Option
 from kvfold.cli.options import DEFAULT_MODEL, Model, Revision, Threads, Weights
 from kvfold.cli.terminal import note, progress_bars, size
 from kvfold.cli.text import read_text
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.formats.weight_format import weight_format
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def convert(
     from kvfold.models.files.converted import check_destination, companion_files, has_own_tokenizer, save_converted
 
     if has_own_tokenizer(check_destination(out)):
-        raise KvfoldError(f"{out} already has a tokenizer that kvfold did not write: choose another folder")
+        raise KvfoldError(File(out), " already has a tokenizer that kvfold did not write: choose another folder")
     with progress_bars() as progress:
         original = open_files(model, revision, progress)
         if (saved := read_spec(original).saved_weights) is not None:

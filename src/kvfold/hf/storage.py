@@ -12,7 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedModel
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.hf.baichuan import register_models
 from kvfold.hf.dropin import attach, make_runtime, runtime_of, unwrap
 from kvfold.hf.runtime import backend_for
@@ -97,7 +97,7 @@ def _skeleton(fields: dict[str, Any], dtype: torch.dtype, device: torch.device) 
         with torch.device("meta"):
             model: PreTrainedModel = kind._from_config(config, dtype=dtype)  # type: ignore[union-attr]
     except Exception as error:  # each family checks its config in its own way
-        raise KvfoldError(f"transformers cannot build a model from this config.json: {error}") from error
+        raise KvfoldError("transformers cannot build a model from this ", File("config.json"), f": {error}") from error
     for name, buffer in model.named_buffers(remove_duplicate=False):
         _assign(model, name, torch.zeros_like(buffer, device=device))
     model.initialize_weights()  # RoPE's frequencies and the like, which no checkpoint holds

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 
 MAX_SIZE = 2**31 - 1  # positions and token ids are int32
 
@@ -18,16 +18,16 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     try:
         return parse_json(path.read_bytes(), path)
     except OSError as error:
-        raise KvfoldError(f"cannot read {path}: {error}") from error
+        raise KvfoldError("cannot read ", File(path), f": {error.strerror or error}") from error
 
 
 def parse_json(content: bytes, origin: object) -> dict[str, Any]:
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise KvfoldError(f"cannot read {origin}: {error}") from error
+        raise KvfoldError("cannot read ", File(origin), f": {error}") from error
     if not isinstance(fields, dict):
-        raise KvfoldError(f"cannot read {origin}: it does not hold a JSON object")
+        raise KvfoldError("cannot read ", File(origin), ": it does not hold a JSON object")
     return fields
 
 
@@ -36,14 +36,15 @@ class Config:
     """Fields read by type. A null counts as absent, and an absent field is an error unless it has a default."""
 
     fields: Mapping[str, Any]
-    origin: str = "config.json"
+    origin: str | None = "config.json"  # the file, unless the caller names it
+    place: str = ""  # the words before the file in an error, such as "rope_scaling in "
 
     def has(self, name: str) -> bool:
         return self.fields.get(name) is not None
 
     def with_defaults(self, **defaults: object) -> "Config":
         """Fill in the fields that are left out. One that is there and null stays null, as it does in transformers."""
-        return Config({**defaults, **self.fields}, self.origin)
+        return replace(self, fields={**defaults, **self.fields})
 
     def size(self, name: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
         value = self._get(name, default)
@@ -95,14 +96,20 @@ class Config:
         value = self._get(name, {})
         if not isinstance(value, Mapping):
             raise self.error(name, "it must be a JSON object")
-        return Config(value, f"{name} in {self.origin}")
+        return Config(value, self.origin, f"{name} in {self.place}")
 
-    def error(self, name: str, reason: str) -> KvfoldError:
-        return KvfoldError(f"{self.origin} has {name}={json.dumps(self.fields.get(name), default=str):.200}: {reason}")
+    def error(self, name: str, *reason: str) -> KvfoldError:
+        return self._about(f" has {name}={json.dumps(self.fields.get(name), default=str):.200}: ", *reason)
+
+    def lacks(self, name: str, *more: str) -> KvfoldError:
+        return self._about(f" lacks {name}", *more)
+
+    def _about(self, *parts: str) -> KvfoldError:
+        return KvfoldError(self.place, "" if self.origin is None else File(self.origin), *parts)
 
     def _get(self, name: str, default: object) -> Any:
         if self.has(name):
             return self.fields[name]
         if default is None:
-            raise KvfoldError(f"{self.origin} lacks {name}")
+            raise self.lacks(name)
         return default

@@ -120,7 +120,7 @@ VECTOR = np.ones(64, np.float32)
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"metadata": {"general.architecture": "mamba"}}, '"mamba": kvfold reads only baichuan'),
+        ({"metadata": {"general.architecture": "mamba"}}, '"mamba": kvfold does not read that, only baichuan'),
         ({"metadata": {"general.architecture": "clip"}}, "projector"),
         ({"metadata": {"general.type": "adapter"}}, '"adapter": it is not a model'),
         ({"metadata": {"llama.expert_count": 8}}, "expert_count=8: kvfold does not implement"),

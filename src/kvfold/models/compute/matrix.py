@@ -126,8 +126,8 @@ def select_runs(matrix: Unpacked, runs: Sequence[slice]) -> list[Sequence[Unpack
 
 @contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Say which tensor an error is about."""
+    """Say which tensor, or which `File`, an error is about."""
     try:
         yield
     except KvfoldError as error:
-        raise KvfoldError(f"{name}: {error}") from error
+        raise KvfoldError(name, ": ", *error.args) from error

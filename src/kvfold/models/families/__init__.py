@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import Detail, KvfoldError
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
 from kvfold.models.families import (
@@ -65,11 +65,12 @@ def parse_spec(fields: Mapping[str, Any]) -> ModelSpec:
     config = Config(text_config(fields))
     family = config.fields.get("model_type")
     if family is None:
-        raise KvfoldError(f"config.json lacks model_type, which must be one of {', '.join(FAMILIES)}")
+        raise config.lacks("model_type", Detail(f", which must be one of {', '.join(FAMILIES)}"))
     if not isinstance(family, str) or family not in FAMILIES:
         raise KvfoldError(
-            f"kvfold's decoder does not run model_type {family!r}, only {', '.join(FAMILIES)}; "
-            "load any other model with transformers and pass it to kvfold.optimize"
+            f"kvfold's decoder does not run model_type {family!r}",
+            Detail(f", only {', '.join(FAMILIES)}"),
+            Detail("; load any other model with transformers and pass it to kvfold.optimize"),
         )
     saved_weights = saved_format(config)
     return replace(FAMILIES[family](config), saved_weights=saved_weights)

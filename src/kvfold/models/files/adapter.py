@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.formats.weight_format import F32
 from kvfold.formats.weights import Quantized
 from kvfold.models.compute.matrix import Unpacked
@@ -68,10 +68,10 @@ def _modules(file: Path) -> dict[str, dict[str, Tensor]]:
     for name, tensor in read_checkpoint(file).items():
         found = _PIECE.fullmatch(name.removeprefix("base_model.model."))
         if found is None or not tensor.is_floating_point():
-            raise KvfoldError(f"{file} has {name}, which is no part of plain LoRA: merge this adapter with PEFT")
+            raise KvfoldError(File(file), f" has {name}, which is no part of plain LoRA: merge this adapter with PEFT")
         modules.setdefault(found[1], {})[found[2]] = tensor
     if not modules:
-        raise KvfoldError(f"{file} holds no tensors")
+        raise KvfoldError(File(file), " holds no tensors")
     return modules
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import KvfoldError, Option
 from kvfold.formats.weight_format import F16, F32, INT8, WeightFormat, weight_format
 from kvfold.formats.weights import FLOAT_FORMATS, Quantized, finite
 from kvfold.kernels.backend import Backend
@@ -264,9 +264,13 @@ def _keep(backend: Backend, entry: MatrixEntry, runs: _Runs, normalize: bool) ->
             parts.append(pack_weight(backend, format, run, lambda rows, _: _floats(rows, normalize)))
             continue
         if len(stored) < len(run) or any(matrix.format != stored[0].format for matrix in stored):
-            raise KvfoldError("its experts are not all in one format: name one with weights=, to round them to it")
+            raise KvfoldError(
+                "its experts are not all in one format: name one with ", Option("weights"), ", to round them to it"
+            )
         if entry.experts is not None and any(matrix.input_order is not None for matrix in stored):
-            raise KvfoldError("experts cannot keep an act-order: name a format with weights=, to round them to it")
+            raise KvfoldError(
+                "experts cannot keep an act-order: name a format with ", Option("weights"), ", to round them to it"
+            )
         parts.append(keep_weight(backend, stored))
         order = stored[0].input_order
     return Matrix(tuple(parts), input_order=None if order is None else order.to(backend.device, torch.int32, copy=True))

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.models.files.source import shard_map
 
 
@@ -18,7 +18,7 @@ def checkpoint_files(entry: Path) -> list[Path]:
     files = [entry.with_name(name) for name in sorted(set(shard_map(entry).values()))]
     for file in files:
         if not file.is_file():
-            raise KvfoldError(f"{file} is missing, though {entry.name} lists it")
+            raise KvfoldError(File(file), f" is missing, though {entry.name} lists it")
     return files
 
 
@@ -30,7 +30,7 @@ def read_checkpoint(entry: Path) -> dict[str, Tensor]:
     tensors = {}
     for name, file in shard_map(entry).items():
         if name not in shards[file]:
-            raise KvfoldError(f"{entry.with_name(file)} lacks {name}, though {entry.name} places it there")
+            raise KvfoldError(File(entry.with_name(file)), f" lacks {name}, though {entry.name} places it there")
         tensors[name] = shards[file][name]
     return tensors
 
@@ -58,4 +58,4 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 
 def _damaged(path: Path, reason: object) -> KvfoldError:
-    return KvfoldError(f"cannot read {path}, which may be damaged or cut off: {reason}")
+    return KvfoldError("cannot read ", File(path), f", which may be damaged or cut off: {reason}")

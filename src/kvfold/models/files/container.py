@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.formats.catalog import Element, round_up
 from kvfold.formats.planes import from_planes, plane_kinds, to_planes
 from kvfold.formats.weight_format import WEIGHT_FORMATS, WeightFormat, matrix_bytes
@@ -45,9 +45,9 @@ _DTYPE_NAMES = {
 _Kind = tuple[torch.dtype, tuple[int, ...]]
 
 
-def check_version(version: int, what: object) -> None:
+def check_version(version: int, what: str) -> None:
     if version > VERSION:
-        raise KvfoldError(f"{what} is in converted format {version}, and this kvfold reads up to {VERSION}: upgrade it")
+        raise KvfoldError(what, f" is in converted format {version}, and this kvfold reads up to {VERSION}: upgrade it")
 
 
 def write_container(
@@ -98,7 +98,7 @@ def read_container(path: Path, backend: Backend, progress: Progress | None = Non
     """Matrices go straight from their codes into the back end. The rest stays in the mapped file."""
     stored, metadata = read_safetensors(path)
     try:
-        check_version(int(metadata["kvfold"]), path)
+        check_version(int(metadata["kvfold"]), File(path))
         with open(path, "rb") as file:
             if _checksum(file) != metadata["crc32"]:
                 raise ValueError("its checksum does not match")
@@ -120,9 +120,9 @@ def read_container(path: Path, backend: Backend, progress: Progress | None = Non
         tensors |= stored
         return tensors | {name: tensors[target] for name, target in json.loads(metadata["aliases"]).items()}
     except KeyError as error:
-        raise KvfoldError(f"{path} is damaged, or is not kvfold's: it lacks {error}") from error
+        raise KvfoldError(File(path), f" is damaged, or is not kvfold's: it lacks {error}") from error
     except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
-        raise KvfoldError(f"{path} is damaged: {error}") from error
+        raise KvfoldError(File(path), f" is damaged: {error}") from error
 
 
 def _without_repeats(tensors: Mapping[str, Named]) -> tuple[dict[str, Named], dict[str, str]]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.matrix import Named
 from kvfold.models.config import Config, read_json
@@ -38,7 +38,7 @@ def saved_format(config: Config) -> str | None:
         return None
     check_version(section.size("version"), "this model")
     if not isinstance(label := section.fields.get("weights"), str) or not label:
-        raise KvfoldError(f"{section.origin} lacks weights, the name of their format")
+        raise section.lacks("weights", ", the name of their format")
     return label
 
 
@@ -46,13 +46,13 @@ def check_destination(folder: Source) -> Path:
     """Refuse a folder that saving would harm. One that holds an earlier converted model is fine."""
     path = Path(os.path.expanduser(folder))
     if path.exists() and not path.is_dir():
-        raise KvfoldError(f"{folder} is a file: a converted model is a folder")
+        raise KvfoldError(File(folder), " is a file: a converted model is a folder")
     config = Config(read_json(path / CONFIG, optional=True))
     foreign = [name for name in WEIGHT_FILES if (path / name).exists()]
     if (path / CONFIG).exists() and config.section(_SECTION).fields.get("quant_method") != _METHOD:
         foreign.append(CONFIG)
     if foreign:
-        raise KvfoldError(f"{folder} already has a {foreign[0]} that kvfold did not write: choose another folder")
+        raise KvfoldError(File(folder), f" already has a {foreign[0]} that kvfold did not write: choose another folder")
     return path
 
 
@@ -94,7 +94,7 @@ def save_converted(
             else:
                 new.rename(path)
     except OSError as error:
-        raise KvfoldError(f"cannot write {folder}: {error.strerror or error}") from error
+        raise KvfoldError("cannot write ", File(folder), f": {error.strerror or error}") from error
 
 
 def open_converted(
@@ -105,7 +105,7 @@ def open_converted(
     config = folder.config()
     weights = saved_format(Config(config))
     if weights is None:
-        raise KvfoldError(f"{source} is not a converted model: make one with `kvfold convert` or save_low_bit")
+        raise KvfoldError(File(source), " is not a converted model: make one with `kvfold convert` or save_low_bit")
     del config[_SECTION]
     return config, weights, read_container(folder.fetch_weights(converted=True), backend, progress)
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.matrix import Named
 from kvfold.models.config import Config, read_json
@@ -96,7 +96,7 @@ def _base_of(adapter: ModelFolder, progress: Progress | None) -> ModelFolder:
         if base.only_adapts:
             raise KvfoldError("that is only an adapter too")
     except KvfoldError as error:
-        raise config.error("base_model_name_or_path", str(error)) from error
+        raise config.error("base_model_name_or_path", *error.args) from error
     return base
 
 
@@ -104,4 +104,4 @@ def _tokenizer_files(folder: ModelFolder) -> dict[str, bytes]:
     try:
         return {name: (folder.path / name).read_bytes() for name in TOKENIZER_FILES if (folder.path / name).exists()}
     except OSError as error:
-        raise KvfoldError(f"cannot read the tokenizer: {error}") from error
+        raise KvfoldError("cannot read the tokenizer in ", File(error.filename), f": {error.strerror}") from error

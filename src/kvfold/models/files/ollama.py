@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.models.config import read_json
 
 PREFIX = "ollama:"
@@ -44,7 +44,7 @@ def weights(manifest: Path) -> Path:
     if "model" not in layers:
         raise KvfoldError("this Ollama model has no GGUF: it runs in the cloud, or on Ollama's MLX engine")
     if not re.fullmatch(r"sha256[:-][0-9a-f]{64}", digest := str(layers["model"].get("digest"))):
-        raise KvfoldError(f"{manifest} is damaged: {digest!r:.80} is not a digest")
+        raise KvfoldError(File(manifest), f" is damaged: {digest!r:.80} is not a digest")
     blob = manifest.parents[4] / "blobs" / digest.replace(":", "-")
     if not os.path.isfile(blob):
         raise KvfoldError("the weights of this Ollama model are missing: pull it again")
@@ -58,5 +58,5 @@ def stated_size(manifest: Path) -> int:
 def _layers(manifest: Path) -> list[dict[str, Any]]:
     layers = read_json(manifest).get("layers") or []
     if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
-        raise KvfoldError(f"{manifest} is damaged: its layers must be a list of objects")
+        raise KvfoldError(File(manifest), " is damaged: its layers must be a list of objects")
     return layers

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvfold.errors import KvfoldError, Option
+from kvfold.errors import File, KvfoldError, Option
 from kvfold.models.config import read_json
 from kvfold.models.files.gguf.names import models_among, tag_of
 from kvfold.models.files.hub import Progress as Progress
@@ -45,7 +45,7 @@ def shard_map(index: Path) -> dict[str, str]:
     """For each of the text model's tensors, the name of the file beside `index` that holds it."""
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(f, str) and Path(f).name == f for f in shards.values()):
-        raise KvfoldError(f"{index} is damaged: its weight_map must name files in the same folder")
+        raise KvfoldError(File(index), " is damaged: its weight_map must name files in the same folder")
     return {name: shards[name] for name in text_names(shards)}
 
 
@@ -62,14 +62,18 @@ class ModelFolder:
         name = os.fspath(source)
         self.path = Path(os.path.expanduser(name))
         if os.path.isfile(self.path):
-            raise KvfoldError(f"{name} is a file, and not a GGUF: give the folder that holds the model's {CONFIG}")
+            raise KvfoldError(
+                File(name), f" is a file, and not a GGUF: give the folder that holds the model's {CONFIG}"
+            )
         if os.path.isdir(self.path):
             if revision is not None:
-                raise KvfoldError(Option("revision"), f" {revision!r} applies to hub names, but {name} is a folder")
+                raise KvfoldError(
+                    Option("revision"), f" {revision!r} applies to hub names, but ", File(name), " is a folder"
+                )
             if not self.has(CONFIG, ADAPTER_CONFIG):
                 raise _lacks(name, CONFIG, os.listdir(self.path))
         elif not isinstance(source, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-            raise KvfoldError(f"there is no folder {name}")
+            raise KvfoldError("there is no folder ", File(name))
         else:
             self._repo = name
             self.path = _snapshot(name, revision)
@@ -128,7 +132,9 @@ class ModelFolder:
             offered = [name for name in ADAPTER_FILES if name in sizes]
             self._download(self._repo, [*TOKENIZER_FILES, *offered[:1]], sizes)
         if not self.has(*ADAPTER_FILES):
-            raise KvfoldError(f"{self._repo or self.path} has {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_FILES)}")
+            raise KvfoldError(
+                File(self._repo or self.path), f" has {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_FILES)}"
+            )
         return next(self.path / name for name in ADAPTER_FILES if self.has(name))
 
     def fetch_tokenizer(self) -> bool:
@@ -141,8 +147,10 @@ class ModelFolder:
             tekken = _TEKKEN in sizes
         if tekken and not self.has(*VOCABULARY_FILES):
             raise KvfoldError(
-                f"the only tokenizer of {self._repo or self.path} is {_TEKKEN}, which kvfold does not read: "
-                "use a copy of the model that has a tokenizer.json and a chat template"
+                "the only tokenizer of ",
+                File(self._repo or self.path),
+                f" is {_TEKKEN}, which kvfold does not read: "
+                "use a copy of the model that has a tokenizer.json and a chat template",
             )
         return self.has(*VOCABULARY_FILES)
 
@@ -157,13 +165,17 @@ def _shards(entry: Path) -> list[str]:
 
 def _lacks(where: str, what: str, files: Collection[str]) -> KvfoldError:
     if ADAPTER_CONFIG in files:
-        return KvfoldError(f"{where} has no {what}, and holds a PEFT adapter: download it, and give its folder")
+        return KvfoldError(File(where), f" has no {what}, and holds a PEFT adapter: download it, and give its folder")
     if not (ggufs := models_among(files)):
-        return KvfoldError(f"{where} has no {what}")
+        return KvfoldError(File(where), f" has no {what}")
     if os.path.isdir(where):
-        return KvfoldError(f"{where} has no {what}, but has GGUF files: give the path of one, of {', '.join(ggufs)}")
+        return KvfoldError(
+            File(where), f" has no {what}, but has GGUF files: give the path of one, of {', '.join(ggufs)}"
+        )
     tags = ", ".join(dict.fromkeys(map(tag_of, ggufs)))
-    return KvfoldError(f"{where} has no {what}, but has GGUF files: name one as {where}:TAG, where TAG is {tags}")
+    return KvfoldError(
+        File(where), f" has no {what}, but has GGUF files: name one as ", File(where), f":TAG, where TAG is {tags}"
+    )
 
 
 def _snapshot(repo: str, revision: str | None) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import Detail, KvfoldError
 from kvfold.models.config import Config
 from kvfold.models.text.splitting import SPLITTING_RULES
 
@@ -32,7 +32,7 @@ _ADDED = (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)  # matched whole, be
 
 def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -> dict[str, bytes]:
     """tokenizer.json and tokenizer_config.json, or nothing if the file has no tokenizer."""
-    fields = Config(metadata, "the GGUF")
+    fields = Config(metadata, None, "the GGUF")
     model = fields.choice("tokenizer.ggml.model", "none", "no_vocab", "gpt2", "llama", "gemma4")
     if model in ("none", "no_vocab"):
         return {}
@@ -66,7 +66,7 @@ def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -
 
 def stop_ids(metadata: Mapping[str, Any]) -> list[int]:
     """The tokens that end a reply."""
-    fields = Config(metadata, "the GGUF")
+    fields = Config(metadata, None, "the GGUF")
     tokens, kinds = _tokens(fields) if fields.has("tokenizer.ggml.tokens") else ([], [])
     ends = {token: index for index, token in enumerate(tokens) if token in _ENDINGS and kinds[index] in _ADDED}
     if "<|return|>" in ends:  # in the harmony format, a reply is several messages, each with an end
@@ -135,8 +135,8 @@ def _merges_by_score(
 def _byte_level(fields: Config) -> tuple[Json, bool]:
     name = fields.fields.get("tokenizer.ggml.pre")
     if not isinstance(name, str) or name not in SPLITTING_RULES:
-        known = f"kvfold knows how to split text only for {', '.join(SPLITTING_RULES)}"
-        raise fields.error("tokenizer.ggml.pre", f"{known}, and a guess would give other tokens than the model learned")
+        reason = "kvfold does not know that way to split text, and a guess would give the wrong tokens"
+        raise fields.error("tokenizer.ggml.pre", reason, Detail(f". It knows {', '.join(SPLITTING_RULES)}"))
     rule = SPLITTING_RULES[name]
     splits = [
         {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False} for each in rule.patterns

@@ -9,7 +9,7 @@ from typing import Any
 
 from gguf import LlamaFileType
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import Detail, File, KvfoldError
 from kvfold.formats.weight_format import matrix_bytes
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.matrix import Unpacked, naming
@@ -31,7 +31,7 @@ class GgufFiles:
     """A `ModelFiles`. The header is read once, here."""
 
     def __init__(self, path: Path) -> None:
-        self._contents, self._name = read_set(path), str(path)
+        self._contents, self._name = read_set(path), File(path)
         self._metadata = self._contents.metadata
         with naming(self._name):
             self._architecture, self._config = _read_config(self._contents)
@@ -94,7 +94,7 @@ class GgufFiles:
 
 
 def _read_config(contents: Contents) -> tuple[Architecture, Fields]:
-    metadata = Config(contents.metadata, "its metadata")
+    metadata = Config(contents.metadata, None, "its metadata")
     name, kind = metadata.fields.get("general.architecture"), metadata.fields.get("general.type", "model")
     if name == "clip" or kind in ("mmproj", "projector"):
         raise KvfoldError("it is a projector, which reads images or sound for a model: give that model's own file")
@@ -103,7 +103,9 @@ def _read_config(contents: Contents) -> tuple[Architecture, Fields]:
     if name == "gptoss" or any(tensor.startswith(("v.", "a.", "mm.")) for tensor in contents.tensors):
         raise KvfoldError("it is from Ollama's own converter, whose layout is not llama.cpp's: use a GGUF from the hub")
     if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise metadata.error("general.architecture", f"kvfold reads only {', '.join(ARCHITECTURES)}")
+        raise metadata.error(
+            "general.architecture", "kvfold does not read that", Detail(f", only {', '.join(ARCHITECTURES)}")
+        )
     if rotated := [key for key in metadata.fields if ".hadamard." in key]:
         raise metadata.error(rotated[0], "kvfold does not read weights that were rotated")
     keys = Keys(contents, name)

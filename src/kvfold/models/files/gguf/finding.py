@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from kvfold.errors import KvfoldError, Option
+from kvfold.errors import File, KvfoldError, Option
 from kvfold.models.files import ollama
 from kvfold.models.files.gguf.names import models_among, parts_of, tag_of
 from kvfold.models.files.hub import download, list_files
@@ -27,9 +27,9 @@ def find_gguf(source: Source, revision: str | None, progress: Progress | None) -
     if os.path.isdir(path) or not (path.suffix.lower() == ".gguf" or _starts_as_gguf(path)):
         return None
     if not os.path.isfile(path):
-        raise KvfoldError(f"there is no file {source}: one on the hub is named as owner/repo:Q4_K_M")
+        raise KvfoldError("there is no file ", File(source), ": one on the hub is named as owner/repo:Q4_K_M")
     if revision is not None:
-        raise KvfoldError(Option("revision"), f" {revision!r} applies to hub names, but {source} is a file")
+        raise KvfoldError(Option("revision"), f" {revision!r} applies to hub names, but ", File(source), " is a file")
     return path
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 from numpy.typing import NDArray
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 from kvfold.formats.catalog import round_up
 from kvfold.models.config import Config
 from kvfold.models.files.gguf.names import parts_of
@@ -49,18 +49,20 @@ def read_set(path: Path) -> Contents:
     if count > 1:
         paths = [path.with_name(name) for name in parts_of(path.name)]
         if len(paths) != count:
-            raise KvfoldError(f"{path} is one of {count} parts, so its name must end in -00001-of-{count:05}.gguf")
+            raise KvfoldError(
+                File(path), f" is one of {count} parts, so its name must end in -00001-of-{count:05}.gguf"
+            )
         if split.size("split.no", 0, least=0):
-            raise KvfoldError(f"{path} is not the first part of its split set: give {paths[0].name}")
+            raise KvfoldError(File(path), f" is not the first part of its split set: give {paths[0].name}")
     for number, part in enumerate(paths[1:], start=1):
         if not part.is_file():
-            raise KvfoldError(f"{part} is missing: it is part {number + 1} of the {count} in a split set")
+            raise KvfoldError(File(part), f" is missing: it is part {number + 1} of the {count} in a split set")
         own, more = _read_file(part)
         if own.get("split.no") != number or not tensors.keys().isdisjoint(more):
-            raise KvfoldError(f"{part} is not part {number + 1} of the set that {path.name} starts")
+            raise KvfoldError(File(part), f" is not part {number + 1} of the set that {path.name} starts")
         tensors |= more
     if count > 1 and (stated := split.size("split.tensors.count")) != len(tensors):
-        raise KvfoldError(f"{path} starts a split set of {stated} tensors, but its parts hold {len(tensors)}")
+        raise KvfoldError(File(path), f" starts a split set of {stated} tensors, but its parts hold {len(tensors)}")
     return Contents(paths, metadata, tensors)
 
 
@@ -68,12 +70,12 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, FileTensor]]:
     try:
         with open(path, "rb") as file:
             if file.read(4) != b"GGUF":
-                raise KvfoldError(f"{path} is not a GGUF file: it does not start with those four letters")
+                raise KvfoldError(File(path), " is not a GGUF file: it does not start with those four letters")
             return _Parser(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).parse()
     except OSError as error:
-        raise KvfoldError(f"cannot read {path}: {error.strerror or error}") from error
+        raise KvfoldError("cannot read ", File(path), f": {error.strerror or error}") from error
     except _Unreadable as error:
-        raise KvfoldError(f"cannot read {path}: {error}") from error
+        raise KvfoldError("cannot read ", File(path), f": {error}") from error
 
 
 class _Unreadable(Exception):

@@ -39,7 +39,7 @@ class Keys:
     def __init__(self, contents: Contents, architecture: str) -> None:
         prefix = f"{architecture}."
         values = {key.removeprefix(prefix): value for key, value in contents.metadata.items() if key.startswith(prefix)}
-        self._config, self._unread = Config(values, "its metadata"), set(values)
+        self._config, self._unread = Config(values, None, "its metadata"), set(values)
         self.tensors = contents.tensors
 
     def get(self, key: str, default: Any = None) -> Any:

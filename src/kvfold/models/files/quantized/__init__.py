@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import Detail, KvfoldError
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
 from kvfold.models.files.quantized import awq, compressed_tensors, fp4, fp8, gptq, mlx, mlx_layout
@@ -47,8 +47,10 @@ def read_scheme(config: Config) -> Scheme | None:
     elif not config.has("quantization_config"):
         return None
     raise KvfoldError(
-        f"this checkpoint is quantized with {method or 'bitsandbytes or an unnamed scheme'}, and kvfold reads only "
-        f"{', '.join(_METHODS)} and MLX: use the float or bfloat16 model that it was made from"
+        f"this checkpoint is quantized with {method or 'bitsandbytes or an unnamed scheme'}, "
+        "which kvfold does not read",
+        Detail(f" (it reads only {', '.join(_METHODS)} and MLX)"),
+        ": use the float or bfloat16 model that it was made from",
     )
 
 

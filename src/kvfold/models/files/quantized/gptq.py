@@ -5,7 +5,7 @@ g_idx is each column's group, which act-order shuffles.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def importer(config: Config) -> Importer:
         config.choice(field, None)
     # A module's shapes tell which of these it follows, so the patterns that choose among them need not be run.
     dynamic = config.section("dynamic")
-    own = [Config({**config.fields, **dynamic.section(pattern).fields}, dynamic.origin) for pattern in dynamic.fields]
+    own = [replace(dynamic, fields={**config.fields, **dynamic.section(pattern).fields}) for pattern in dynamic.fields]
     variants = [config, *own]
     return _Gptq(
         bits={int(each.choice("bits", 4, 2, 3, 8)) for each in variants},
