@@ -125,5 +125,23 @@ def test_padding_and_repeats_move_no_id():
 def test_stop_tokens_are_those_stated_and_those_that_end_a_turn():
     tokens = ["</s>", "<|end|>", "<|im_end|>", "<|user|>", "<|return|>"]
     stated = {"eos_token_id": 0, "eot_token_id": 3, "eom_token_id": 2**32 - 1}
-    assert stop_ids(byte_level(tokens[:4], [3, 3, 1, 3], **stated)) == [0, 1, 3]
+    assert stop_ids(byte_level(tokens[:4], [3, 3, 1, 3], **stated)) == [0, 1, 2, 3]
     assert stop_ids(byte_level(tokens, [3] * 5)) == [2, 4]
+
+
+@pytest.mark.parametrize("kind", [1, 5], ids=["as text", "as unused"])
+def test_markers_are_markers_however_they_are_typed(kind):
+    markers = ["<|im_start|>", "<start_of_turn>", "[INST]", "<think>", "<|im_end|>", "<end_of_turn>"]
+    tokens = ["<div>", "<|user|>", *markers]
+    metadata = byte_level(tokens, [1, 1] + [kind] * 6) | {"tokenizer.chat_template": "".join(markers[:4])}
+    ours = rebuilt(metadata)
+    assert ours.encode("".join(tokens[1:])).ids == [1, 2, 3, 4, 5, 6, 7]
+    assert ours.decode(range(8)) == "<div><think>"
+    assert 0 not in ours.get_added_tokens_decoder()
+    assert stop_ids(metadata) == [6, 7]
+
+
+@pytest.mark.parametrize(("model", "adds"), [("gemma4", True), ("gpt2", False)])
+def test_only_gemma_4_gets_a_bos_that_its_file_declines(model, adds):
+    files = tokenizer_files(byte_level(["<bos>", "a"], [3, 1], model=model, bos_token_id=0, add_bos_token=False))
+    assert json.loads(files["tokenizer_config.json"])["add_bos_token"] is adds

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from kvfold.models import open_files, save_converted
 from kvfold.models.compute.rope import Llama3Scaling, Rope
 from kvfold.models.files.sizes import own_sizes
-from tests.models.gguf.writing import converted, quantized, write
+from tests.models.gguf.writing import converted, quantized, random_blocks, write
 from tests.models.running import IDS, kl, load, logits
 from tests.tiny_models import save_tiny_model, tiny_config
 
@@ -73,6 +73,18 @@ CASES = {
     "smollm3": ("smollm3", {}, {"rope.freq_base": 2e6, "attention.rope_pattern": [True, False]}, {}),
     "baichuan": ("baichuan", {}, {}, {}),
     "qwen2": ("qwen2", {"rope_scaling": YARN}, YARN_KEYS, {}),
+    "qwen2 with attention_factor": (
+        "qwen2",
+        {"rope_scaling": YARN | {"attention_factor": 1.0}},
+        YARN_KEYS | {"rope.scaling.yarn_attn_factor": 1.0},
+        {},
+    ),
+    "qwen2 with attn_factor": (
+        "qwen2",
+        {"rope_scaling": YARN},
+        YARN_KEYS | {"rope.scaling.yarn_attn_factor": 1 / (1 + 0.1 * math.log(32))},
+        {},
+    ),
     "qwen3": ("qwen3", {}, {}, {}),
     "qwen3moe": ("qwen3_moe", {"norm_topk_prob": True}, {}, {}),
     "qwen35": (
@@ -221,3 +233,33 @@ def test_a_quantized_file_keeps_its_numbers_and_converts(tmp_path, case):
     assert torch.equal(logits(load(out, None), IDS[:20]), found)
     sizes = [sum(own_sizes(open_files(source)).values()) for source in (path, out)]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.01)
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3moe", "gemma4 with experts"])
+def test_a_matrix_is_multiplied_by_its_scale_tensor(tmp_path, case):
+    architecture, metadata, plain = parts(case)
+    tensors = dict(plain)
+    for name, array in list(plain.items()):
+        stem = name.removesuffix(".weight")
+        if (
+            array.ndim < 2
+            or array.shape[-1] % 32
+            or "gate_inp" in name
+            or f"{stem}.scale" in plain
+            or "blk" not in name
+        ):
+            continue
+        kind = Type.Q4_1 if array.shape[-1] % 64 else Type.NVFP4
+        blocks = random_blocks(kind, array[..., 0].size, array.shape[-1] // gguf.GGML_QUANT_SIZES[kind][0])
+        blocks = blocks.reshape(*array.shape[:-1], -1)
+        numbers = gguf.dequantize(blocks, kind)
+        scale = np.linspace(0.3, 0.5, math.prod(array.shape[:-2]), dtype=np.float32) / np.abs(numbers).max()
+        tensors |= {name: (kind, blocks), f"{stem}.scale": scale, f"{stem}.input_scale": scale * 7}
+        plain[name] = numbers * scale.reshape(*array.shape[:-2], 1, 1)
+    model = load(write(tmp_path / "model.gguf", architecture, metadata, tensors), None)
+    exact = load(write(tmp_path / "plain.gguf", architecture, metadata, plain))
+    for name, matrix in exact.tensors.items():
+        for index in range(matrix.parts[0].stack if hasattr(matrix, "parts") else 0):
+            found = model.tensors[name].dequantize(model.backend, index)
+            torch.testing.assert_close(found, matrix.dequantize(model.backend, index), msg=name)
+    assert kl(logits(exact, IDS[:20]), logits(model, IDS[:20])) < 0.02

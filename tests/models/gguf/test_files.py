@@ -130,7 +130,7 @@ VECTOR = np.ones(64, np.float32)
         ({"metadata": {"llama.feed_forward_length": 128}}, r"ffn_gate.weight has shape \[96, 64\]"),
         ({"metadata": {"llama.rope.scaling.factor": 2.0}, "tensors": {"rope_freqs.weight": VECTOR}}, "second way"),
         ({"tensors": {"v.post_layernorm.weight": VECTOR}}, "Ollama's own converter"),
-        ({"tensors": {"blk.0.attn_q.scale": VECTOR}}, "blk.0.attn_q.scale.* no place"),
+        ({"tensors": {"blk.0.attn_q.scale": VECTOR}}, r"blk.0.attn_q.scale has shape \[64\]"),
         ({"tensors": {"blk.2.attn_norm.weight": VECTOR}}, "blk.2.attn_norm.weight.* no place"),
         ({"tensors": {"blk.1.attn_v.weight": None}}, "lacks blk.1.attn_v.weight"),
         ({"tensors": {"output_norm.weight": VECTOR.astype(np.int32)}}, "output_norm.weight: it is of type I32"),

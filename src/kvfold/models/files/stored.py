@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvfold.formats.weight_format import WeightFormat
+from kvfold.formats.catalog import Element
+from kvfold.formats.weight_format import F32, WeightFormat
 from kvfold.formats.weights import Quantized
 
 
@@ -27,6 +28,18 @@ class StoredMatrix:
     def row_numbers(self) -> Tensor:
         """int64, shaped as the rows are. Slice or permute these, and give them to `take_rows`."""
         return torch.arange(torch.Size(self.shape[:-1]).numel()).view(self.shape[:-1])
+
+    def scaled(self, factors: Tensor) -> "StoredMatrix":
+        """Each matrix of the stack times its number in float32 `factors`. Codes are kept, under wider scales."""
+        format = F32 if self.format.group is None else replace(self.format, scales=Element.F32)
+        names = ("codes",) if format.group is None else ("scales", "offsets")
+
+        def read(rows: Tensor) -> Quantized:
+            found, by_row = self.read(rows), factors[rows // self.shape[-2], None]
+            floats = {name: each.float() * by_row for name in names if (each := getattr(found, name)) is not None}
+            return replace(found, format=format, **floats)
+
+        return replace(self, format=format, read=read)
 
     def dequantize(self) -> Tensor:
         """float32, of `shape`."""

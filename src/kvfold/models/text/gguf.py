@@ -1,6 +1,7 @@
 """The tokenizer in a GGUF's metadata, as the files that a model's folder would hold."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
@@ -15,7 +16,11 @@ _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "paddi
 _ENDINGS = {
     *("<|endoftext|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
+_MARKER = re.compile(r"<[^<>\s]*[a-zA-Z][^<>\s]*>|\[/?[A-Z_]{2,}\]")  # such as <start_of_turn> and [INST]
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # such as <|user|>, which a template may put together from its role
+_REPLY_TAG = re.compile("think|tool|call|function|param|arg_|channel")  # which must stay in a reply's text
 Json = dict[str, Any]
 
 
@@ -55,7 +60,8 @@ def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -
     ]
     config: Json = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "add_bos_token": fields.flag("tokenizer.ggml.add_bos_token", adds_bos),
+        # Gemma 4 is lost without BOS, and its early files say that it takes none.
+        "add_bos_token": model == "gemma4" or fields.flag("tokenizer.ggml.add_bos_token", adds_bos),
         "chat_template": _templates(fields),
     }
     for theirs, ours in _NAMED.items():
@@ -67,8 +73,8 @@ def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -
 def stop_ids(metadata: Mapping[str, Any]) -> list[int]:
     """The tokens that end a reply."""
     fields = Config(metadata, None, "the GGUF")
-    tokens, kinds = _tokens(fields) if fields.has("tokenizer.ggml.tokens") else ([], [])
-    ends = {token: index for index, token in enumerate(tokens) if token in _ENDINGS and kinds[index] in _ADDED}
+    tokens = _tokens(fields)[0] if fields.has("tokenizer.ggml.tokens") else []
+    ends = {token: index for index, token in enumerate(tokens) if token in _ENDINGS}
     if "<|return|>" in ends:  # in the harmony format, a reply is several messages, each with an end
         ends.pop("<|end|>", None)
     stated = (_token_id(fields, name, len(tokens) or 2**31) for name in ("eos", "eot", "eom"))
@@ -92,7 +98,7 @@ def _array(fields: Config, name: str, kind: type, length: int | None = None) -> 
 def _tokens(fields: Config) -> tuple[list[str], list[int]]:
     """Without those that only pad the vocabulary to the size of the head."""
     tokens = _array(fields, "tokens", str)
-    kinds = _array(fields, "token_type", int, len(tokens))
+    kinds = _repaired_kinds(fields, tokens)
     count = max((index + 1 for index, kind in enumerate(kinds) if kind != _Kind.UNUSED), default=0)
     first: dict[str, int] = {}
     # A repeated or empty token can never be written, but must keep its place.
@@ -101,6 +107,21 @@ def _tokens(fields: Config) -> tuple[list[str], list[int]]:
         for index, token in enumerate(tokens[:count])
     ]
     return unique, kinds[:count]
+
+
+def _repaired_kinds(fields: Config, tokens: Sequence[str]) -> list[int]:
+    """Converters often type a fine-tune's markers as ordinary text, which would be split up and never end a reply."""
+    kinds = list(_array(fields, "token_type", int, len(tokens)))
+    stated = (_token_id(fields, name, len(tokens)) for name in ("bos", "eos", "eot", "eom"))
+    texts = [str(each["template"]) for each in _templates(fields) or ()]
+    texts += [tokens[index] for index in stated if index is not None]
+    written = {marker for text in texts for marker in _MARKER.findall(text)}
+    for index, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
+        if token in _ENDINGS:
+            kinds[index] = _Kind.CONTROL
+        elif kind not in _ADDED and (token in written or (kind == _Kind.NORMAL and _BARRED.fullmatch(token))):
+            kinds[index] = _Kind.USER_DEFINED if _REPLY_TAG.search(token) else _Kind.CONTROL
+    return kinds
 
 
 def _token_id(fields: Config, name: str, count: int) -> int | None:

@@ -1,5 +1,6 @@
 """A GGUF's hyperparameters, and the fields of config.json that every architecture takes from them alike."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -126,7 +127,7 @@ def rope(keys: Keys, dim: int, theta: float = 10_000.0) -> Fields:
     if len(lists) + (kind == "yarn" or is_linear) > 1:
         raise KvfoldError(f"its RoPE is scaled by {min(lists)} and in a second way, and kvfold applies only one")
     if kind == "yarn":
-        return fields | trained | keys.take(_YARN) | {"rope_type": "yarn", "factor": factor}
+        return fields | trained | keys.take(_YARN) | _yarn_gain(keys, factor) | {"rope_type": "yarn", "factor": factor}
     if is_linear:
         return fields | {"rope_type": "linear", "factor": factor}
     if "rope_freqs.weight" in lists:
@@ -139,3 +140,13 @@ def rope(keys: Keys, dim: int, theta: float = 10_000.0) -> Fields:
     factors = {"short_factor": short, "long_factor": long, "factor": context / trained_context}
     gain = keys.number("rope.scaling.attn_factor", 1)
     return fields | trained | factors | {"rope_type": "longrope", "attention_factor": gain}
+
+
+def _yarn_gain(keys: Keys, factor: float) -> Fields:
+    """The converter writes two fields under one key: `attention_factor`, and vLLM's `attn_factor`.
+
+    transformers leaves out the second, which is known by its use: to cancel the gain that YaRN would have.
+    """
+    gain = keys.number("rope.scaling.yarn_attn_factor", 0)
+    cancels = math.isclose(gain * (1 + 0.1 * math.log(max(factor, 1))), 1, rel_tol=1e-5)
+    return {"attention_factor": gain} if gain and not cancels else {}

@@ -1,5 +1,6 @@
 """A GGUF's tensors under a checkpoint's names, and as they were before the converter changed them."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -14,6 +15,7 @@ from kvfold.models.files.gguf.architectures import NAMES, Architecture
 from kvfold.models.files.gguf.blocks import stored_matrix
 from kvfold.models.files.gguf.header import FileTensor
 from kvfold.models.files.gguf.keys import Fields
+from kvfold.models.files.stored import StoredMatrix
 
 _Shape = tuple[int, ...]
 _THEIRS = re.compile(r"(?:blk\.(?P<layer>\d{1,9})\.)?(?P<stem>.*?)(?:\.weight|\.bias)?", re.DOTALL)
@@ -26,6 +28,8 @@ _JOINED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
 _IN_CONFIG = ("rope_freqs", "rope_factors_long", "rope_factors_short")
+# These say how llama.cpp would round activations, keys and values. kvfold measures its own scales as it runs.
+_RUN_TIME = (".input_scale", ".k_scale", ".v_scale")
 
 
 def checkpoint_tensors(
@@ -34,11 +38,14 @@ def checkpoint_tensors(
     """Only vectors are read. A matrix that the file holds in several tensors is given part by part."""
     unread: dict[str, Unpacked] = {}
     for name, tensor in tensors.items():
-        with naming(name):
-            unread[name] = stored_matrix(tensor)
+        if not name.endswith(_RUN_TIME):
+            with naming(name):
+                unread[name] = stored_matrix(tensor)
     names = {**NAMES, **architecture.names}
     sources = [(entry, _sources(entry, names, tensors)) for entry in spec.outline.entries]
-    _separate(unread, {name: shape for _, shapes in sources for name, shape in shapes.items()})
+    wanted = {name: shape for _, shapes in sources for name, shape in shapes.items()}
+    _apply_scales(unread, wanted)
+    _separate(unread, wanted)
 
     found: dict[str, Unpacked] = {}
     for entry, shapes in sources:
@@ -84,6 +91,15 @@ def _sources(entry: Entry, names: Mapping[str, str], present: Mapping[str, FileT
     elif len(theirs) > 1:
         shapes = [(*entry.shape[:-1], entry.shape[-1] // len(theirs))] * len(theirs)
     return dict(zip(theirs, shapes, strict=True))
+
+
+def _apply_scales(unread: dict[str, Unpacked], wanted: Mapping[str, _Shape]) -> None:
+    """NAME.scale multiplies NAME.weight, as NVFP4's second scale does. Each expert has a number of its own."""
+    for name in [name for name in unread if name.endswith(".scale") and name not in wanted]:
+        weight = f"{name.removesuffix('.scale')}.weight"
+        if isinstance(matrix := unread.get(weight), StoredMatrix) and len(matrix.shape) > 1:
+            factors = _take(unread, name, (math.prod(matrix.shape[:-2]),), floats=True)
+            unread[weight] = matrix.scaled(torch.as_tensor(factors))
 
 
 def _separate(unread: dict[str, Unpacked], wanted: Mapping[str, _Shape]) -> None:
