@@ -67,6 +67,7 @@ def convert(
             weights=loaded.weights,
             backend=backend,
             files=files,
+            watch=original.watch(),
             progress=progress,
         )
     note(f"wrote {out}: {size(loaded.weight_bytes)} of {'calibrated ' * calibrate}{loaded.weights} weights")

@@ -94,13 +94,16 @@ class Decoder:
 
 def look_up(table: Unpacked, token_ids: Ints, out: Tensor) -> None:
     """Fill a buffer from a table on the host."""
+    picks = token_ids
     if not isinstance(table, Tensor):
-        out[: len(token_ids)] = table.floats(torch.tensor(token_ids, dtype=torch.int64))
-    elif out.is_cpu:
-        for row, token in enumerate(token_ids):  # all at once, PyTorch would wake its threads, to fight with ours
-            out[row] = table[token]
+        rows, picks = torch.tensor(token_ids, dtype=torch.int64), range(len(token_ids))
+        is_float = table.format.group is None and table.input_order is None
+        table = table.read(rows).codes if is_float else table.floats(rows)
+    if out.is_cpu:
+        for row, pick in enumerate(picks):  # all at once, PyTorch would wake its threads, to fight with ours
+            out[row] = table[pick]
     else:
-        out[: len(token_ids)] = table[list(token_ids)]
+        out[: len(picks)] = table[list(picks)]
 
 
 class _Input:

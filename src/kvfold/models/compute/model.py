@@ -17,6 +17,8 @@ from kvfold.models.compute.matrix import Matrix, Named, Unpacked, stored_blocks
 from kvfold.models.compute.recorder import Recorder
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.files.fingerprint import Stamp, fingerprint
+from kvfold.models.files.mapped import Watch
+from kvfold.models.files.stored import StoredMatrix
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,6 +35,7 @@ class Model:
     eos_ids: frozenset[int] = frozenset()  # of the config and the generation config; the tokenizer may have another
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     stamps: tuple[Stamp, ...] = ()  # of the files, if they alone determine the weights
+    watch: Watch | None = field(default=None, repr=False)  # on the files, if a table is still read from them
 
     @property
     def device(self) -> torch.device:
@@ -51,7 +54,7 @@ class Model:
     def table(self, entry: TableEntry) -> Unpacked:
         table = self.tensors[entry.name]
         assert not isinstance(table, Matrix)
-        return table
+        return table if self.watch is None else self.watch.guard(table)
 
     def stacks(self, entry: AbsorbedEntry) -> tuple[Weight, Weight]:
         return self.absorbed[entry.name]
@@ -65,9 +68,12 @@ class Model:
         """A hex digest that changes with any weight, its format, or any config field that affects the logits."""
         packed = [part for item in self.tensors.values() if isinstance(item, Matrix) for part in item.parts]
         formats = [part.format for part in packed]
-        formats += [table.format for table in self._tables.values() if not isinstance(table, Tensor)]
+        formats += [
+            table.format for entry in self.tables if isinstance(table := self.tensors[entry.name], StoredMatrix)
+        ]
         description = f"{self.spec!r} {formats} {self.backend.arithmetic}"
-        return fingerprint(description, chain(self.buffers(), *map(_contents, self._tables.values())), self.stamps)
+        tables = (_contents(self.table(entry)) for entry in self.tables)
+        return fingerprint(description, chain(self.buffers(), *tables), self.stamps)
 
     def buffers(self) -> Iterator[Tensor]:
         """The memory that the weights take."""
@@ -84,9 +90,9 @@ class Model:
             return [weight.data for weight in self.stacks(entry)]
         return [self.floats(entry)] if isinstance(entry, FloatEntry) else []
 
-    @cached_property
-    def _tables(self) -> dict[str, Unpacked]:
-        return {entry.name: self.table(entry) for entry in self.spec.outline.entries if isinstance(entry, TableEntry)}
+    @property
+    def tables(self) -> list[TableEntry]:
+        return [entry for entry in self.spec.outline.entries if isinstance(entry, TableEntry)]
 
     def recorder(self, rows: int) -> Recorder:
         return Recorder(self, rows, self.spec.stated_context)

@@ -10,10 +10,12 @@ from torch import Tensor
 from kvfold.errors import File, KvfoldError
 from kvfold.formats.weight_format import F32
 from kvfold.formats.weights import Quantized
+from kvfold.models.compute.entries import TableEntry
 from kvfold.models.compute.matrix import Unpacked
 from kvfold.models.compute.spec import EMBEDDING, HEAD, ModelSpec
 from kvfold.models.config import Config, read_json
 from kvfold.models.files.checkpoint import read_checkpoint
+from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.source import ADAPTER_CONFIG
 from kvfold.models.files.stored import StoredMatrix
 from kvfold.models.multimodal import text_names
@@ -45,6 +47,7 @@ def merge_adapter(file: Path, base: Mapping[str, Unpacked], spec: ModelSpec) -> 
     config, modules = read_adapter_config(file.parent), _modules(file)
     names = text_names(f"{module}.weight" for module in modules)
     tensors = dict(base)
+    tables = {entry.name for entry in spec.outline.entries if isinstance(entry, TableEntry)}
     # A tied head and embedding are adapted apart, so each needs its own name.
     tied = [tensors[name] for name in _ENDS if name in tensors] if spec.tied else []
     if len(tied) == 1:
@@ -58,6 +61,8 @@ def merge_adapter(file: Path, base: Mapping[str, Unpacked], spec: ModelSpec) -> 
     for original, name in names.items():
         module = original.removesuffix(".weight")
         left, right = _factors(module, modules[module], tuple(tensors[name].shape))
+        if name in tables:  # whose rows are merged for as long as the model runs
+            left, right = left.clone(), right.clone()
         tensors[name] = _merged(name, tensors[name], left, right, _scale(config, module, rank=len(right)))
     return tensors
 
@@ -105,7 +110,7 @@ def _merged(name: str, base: Unpacked, left: Tensor, right: Tensor, scale: float
         raise KvfoldError(f"{name} is {base.dtype}, but config.json names no quantization to read it by")
 
     def read(rows: Tensor) -> Quantized:
-        floats = base[rows].float() if isinstance(base, Tensor) else base.floats(rows)
+        floats = rows_of(base, rows).float() if isinstance(base, Tensor) else base.floats(rows)
         return Quantized(F32, base.shape[1], torch.addmm(floats, left[rows].float(), right.float(), alpha=scale))
 
     return StoredMatrix(F32, tuple(base.shape), read)

@@ -21,6 +21,7 @@ from kvfold.kernels.backend import Backend
 from kvfold.kernels.weight import Weight
 from kvfold.models.compute.matrix import Matrix, Named, is_order, keep_weight, row_blocks, stored_blocks
 from kvfold.models.files.checkpoint import read_safetensors
+from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.source import Progress
 from kvfold.models.files.stored import StoredMatrix
 
@@ -78,7 +79,8 @@ def write_container(
     with open(path, "w+b") as file:
         file.write(header)
         for name, tensor in plain.items():
-            _write(file, offsets, name, tensor)
+            for block in _plain_blocks(tensor):
+                _write(file, offsets, name, block)
         done, total = 0, sum(map(_size, parts.values()))
         for name, part in parts.items():
             for rows in _blocks(backend, part):
@@ -180,6 +182,13 @@ def _blocks(backend: Backend, part: Weight | StoredMatrix) -> Iterator[Quantized
     return (backend.read_rows(part, rows.start, rows.stop, index) for index in range(part.stack) for rows in blocks)
 
 
+def _plain_blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """A matrix may still be in the original's mapped file."""
+    if tensor.dim() != 2 or not tensor.is_cpu or not tensor.numel():
+        return iter([tensor])
+    return (rows_of(tensor.detach(), torch.arange(rows.start, rows.stop)) for rows in row_blocks(*tensor.shape))
+
+
 def _part_kinds(format: WeightFormat, stack: int, rows: int, columns: int) -> dict[str, _Kind]:
     return {plane: (dtype, (stack, rows, count)) for plane, (dtype, count) in plane_kinds(format, columns).items()}
 
@@ -226,7 +235,7 @@ def _take_part(stored: dict[str, Tensor], name: str, format: WeightFormat, colum
         raise ValueError(f"{name} is not {format.name} with {columns} columns")
 
     def read(chosen: Tensor) -> Quantized:
-        taken = {plane: tensor.flatten(0, 1).index_select(0, chosen) for plane, tensor in planes.items()}
+        taken = {plane: rows_of(tensor, chosen) for plane, tensor in planes.items()}
         return from_planes(format, columns, taken)
 
     return StoredMatrix(format, (stack, rows, columns), read)

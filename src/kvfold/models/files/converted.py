@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from kvfold.models.compute.matrix import Named
 from kvfold.models.config import Config, read_json
 from kvfold.models.files.container import VERSION, check_version, read_container, write_container
 from kvfold.models.files.interface import ModelFiles
+from kvfold.models.files.mapped import Watch
 from kvfold.models.files.quantized import read_scheme
 from kvfold.models.files.source import (
     CONFIG,
@@ -70,8 +71,12 @@ def save_converted(
     backend: Backend,
     files: Mapping[str, bytes] | None = None,
     progress: Progress | None = None,
+    watch: Watch | None = None,
 ) -> None:
-    """Save any model's tensors, with other `files` by name. No file is in place until all are safely written."""
+    """Save any model's tensors, with other `files` by name. No file is in place until all are safely written.
+
+    `watch` is on the files that some of the tensors are still in.
+    """
     path = check_destination(folder).resolve()
     marked = {**config, _SECTION: {"quant_method": _METHOD, "version": VERSION, "weights": weights}}
     small = {**(files or {}), CONFIG: _json_file(marked)}
@@ -82,7 +87,8 @@ def save_converted(
         with staging_folder(path if existing else path.parent) as staging:
             new = staging / "new"
             new.mkdir()
-            write_container(new / CONVERTED, tensors, backend, progress)
+            with nullcontext() if watch is None else watch.reading():
+                write_container(new / CONVERTED, tensors, backend, progress)
             for name, content in small.items():
                 (new / name).parent.mkdir(exist_ok=True)
                 with open(new / name, "wb") as file:

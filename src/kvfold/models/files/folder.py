@@ -14,6 +14,7 @@ from kvfold.models.files.adapter import merge_adapter, read_adapter_config
 from kvfold.models.files.checkpoint import checkpoint_files, read_checkpoint
 from kvfold.models.files.container import read_container
 from kvfold.models.files.converted import saved_format
+from kvfold.models.files.mapped import Watch
 from kvfold.models.files.quantized import Scheme, import_tensors, read_scheme
 from kvfold.models.files.source import (
     ADAPTER_CONFIG,
@@ -57,12 +58,19 @@ class FolderFiles:
         weights = list(dict.fromkeys([self._entry, *checkpoint_files(self._entry)]))
         return weights if self._adapter is None else [*weights, self._adapter, self._adapter.with_name(ADAPTER_CONFIG)]
 
+    def watch(self) -> Watch:
+        return self._watch
+
     def tensors(self, backend: Backend) -> Mapping[str, Named]:
         if self._saved is not None:
             return read_container(self._entry, backend, self._progress)
         spec = parse_spec(self.config())
         tensors = import_tensors(self._scheme, read_checkpoint(self._entry), spec)
         return tensors if self._adapter is None else merge_adapter(self._adapter, tensors, spec)
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch(self.paths())
 
     @cached_property
     def _saved(self) -> str | None:

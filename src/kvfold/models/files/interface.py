@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.matrix import Named
+from kvfold.models.files.mapped import Watch
 
 
 @runtime_checkable
@@ -26,6 +27,9 @@ class ModelFiles(Protocol):
 
     def paths(self) -> list[Path]:
         """The files that the weights are read from."""
+
+    def watch(self) -> Watch:
+        """On those files, from before they were first read."""
 
     def tensors(self, backend: Backend) -> Mapping[str, Named]:
         """By checkpoint name. Only a converted model's are packed for `backend`: others stay in their mapped files."""

@@ -13,7 +13,6 @@ from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
 from kvfold.models.families import parse_spec
 from kvfold.models.files.builder import build_model
-from kvfold.models.files.fingerprint import stamp_files
 from kvfold.models.files.folder import FolderFiles
 from kvfold.models.files.generation import eos_ids, sampling_defaults
 from kvfold.models.files.gguf.finding import find_gguf
@@ -70,18 +69,20 @@ def load_model(
         raise KvfoldError(
             f"merging an adapter into {own} weights must round them again: name a format with ", Option("weights")
         )
-    stamps, tensors = stamp_files(paths), files.tensors(backend)
+    watch, tensors = files.watch(), files.tensors(backend)
     if saved is not None:
         named = saved if saved in WEIGHT_FORMATS else None
         model = build_model(config, tensors, backend=backend, weights=named, exact=tensors)
     else:
         weights = weights or (None if own else DEFAULT_WEIGHTS)
         model = build_model(config, tensors, backend=backend, weights=weights, input_rms=input_rms, progress=progress)
+    watch.check()
     return replace(
         model,
         weights=weights or own or model.weights,
         spec=model.spec.within(max_context),
         eos_ids=eos,
         sampling_defaults=defaults,
-        stamps=stamps if input_rms is None else (),
+        stamps=watch.stamps if input_rms is None else (),
+        watch=watch if model.tables else None,
     )

@@ -19,6 +19,7 @@ from kvfold.formats.catalog import Element
 from kvfold.formats.weight_format import INT5, WeightFormat
 from kvfold.formats.weights import FLOAT_FORMATS, Quantized
 from kvfold.models.files.gguf.header import Bytes, FileTensor
+from kvfold.models.files.mapped import take_rows
 from kvfold.models.files.stored import StoredMatrix
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
@@ -199,7 +200,7 @@ def stored_matrix(tensor: FileTensor) -> StoredMatrix:
     format, unpack = EXACT.get(kind) or (WIDE, partial(_widen, kind))
 
     def read(rows: Tensor) -> Quantized:
-        blocks = tensor.rows[rows.numpy()].reshape(-1, GGML_QUANT_SIZES[kind][1])
+        blocks = take_rows(tensor.rows, rows).reshape(-1, GGML_QUANT_SIZES[kind][1])
         fields = {name: torch.from_numpy(field).view(len(rows), -1) for name, field in unpack(blocks).items()}
         fields["scales"] = fields["scales"].to(torch.bfloat16 if format.scales is Element.BF16 else torch.float16)
         return Quantized(format, columns, **fields)
@@ -212,6 +213,6 @@ def _float_matrix(tensor: FileTensor) -> StoredMatrix:
     format = FLOAT_FORMATS[dtype]
 
     def read(rows: Tensor) -> Quantized:
-        return Quantized(format, tensor.shape[-1], torch.from_numpy(tensor.rows[rows.numpy()]).view(dtype))
+        return Quantized(format, tensor.shape[-1], torch.from_numpy(take_rows(tensor.rows, rows)).view(dtype))
 
     return StoredMatrix(format, tensor.shape, read)

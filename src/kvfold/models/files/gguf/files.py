@@ -19,7 +19,9 @@ from kvfold.models.files.gguf.architectures import ARCHITECTURES, Architecture
 from kvfold.models.files.gguf.blocks import FLOATS, WIDE, WIDENED
 from kvfold.models.files.gguf.header import Contents, read_set
 from kvfold.models.files.gguf.keys import Fields, Keys, common_fields
+from kvfold.models.files.gguf.names import parts_of
 from kvfold.models.files.gguf.tensors import checkpoint_tensors
+from kvfold.models.files.mapped import Watch
 from kvfold.models.text.gguf import stop_ids, tokenizer_files
 
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -31,6 +33,7 @@ class GgufFiles:
     """A `ModelFiles`. The header is read once, here."""
 
     def __init__(self, path: Path) -> None:
+        self._watch = Watch(filter(Path.is_file, map(path.with_name, parts_of(path.name))))
         self._contents, self._name = read_set(path), File(path)
         self._metadata = self._contents.metadata
         with naming(self._name):
@@ -72,6 +75,9 @@ class GgufFiles:
 
     def paths(self) -> list[Path]:
         return self._contents.paths
+
+    def watch(self) -> Watch:
+        return self._watch
 
     def tensors(self, backend: Backend) -> Mapping[str, Unpacked]:
         return self._tensors

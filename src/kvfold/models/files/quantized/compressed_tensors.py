@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvfold.errors import KvfoldError
 from kvfold.models.config import Config
+from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.quantized import fp4, fp8
 from kvfold.models.files.quantized.packing import (
     SCALES,
@@ -20,7 +21,6 @@ from kvfold.models.files.quantized.packing import (
     Grid,
     Rows,
     fit,
-    rows_of,
     sorted_columns,
     unpack,
 )

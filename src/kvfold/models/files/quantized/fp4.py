@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from kvfold.models.config import Config
-from kvfold.models.files.quantized.packing import Coding, Rows, fit, rows_of, unpack
+from kvfold.models.files.mapped import rows_of
+from kvfold.models.files.quantized.packing import Coding, Rows, fit, unpack
 from kvfold.models.files.quantized.unread import STACK, Importer, Unread
 from kvfold.models.files.stored import StoredMatrix
 

@@ -13,8 +13,9 @@ from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import Element
 from kvfold.formats.weights import NOT_FINITE
 from kvfold.models.config import Config
+from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.quantized.fp4 import powers_of_two
-from kvfold.models.files.quantized.packing import SCALES, WHOLE, Coding, Grid, Rows, fit, rows_of
+from kvfold.models.files.quantized.packing import SCALES, WHOLE, Coding, Grid, Rows, fit
 from kvfold.models.files.quantized.unread import MATRIX, STACK, Importer, Unread
 from kvfold.models.files.stored import StoredMatrix
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from kvfold.errors import KvfoldError
 from kvfold.models.config import Config
+from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.quantized import fp4, fp8, mlx_layout
-from kvfold.models.files.quantized.packing import SCALES, Coding, Grid, Rows, fit, rows_of, unpack
+from kvfold.models.files.quantized.packing import SCALES, Coding, Grid, Rows, fit, unpack
 from kvfold.models.files.quantized.unread import MATRIX, STACK, Importer, Unread
 from kvfold.models.files.stored import StoredMatrix
 

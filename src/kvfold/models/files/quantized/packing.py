@@ -33,12 +33,6 @@ def unpack(words: Tensor, bits: int) -> Tensor:
     return torch.stack(codes, dim=-1).flatten(-2).bitwise_and_(2**bits - 1)
 
 
-def rows_of(tensor: Tensor, rows: Tensor) -> Tensor:
-    """Rows of a matrix, or of a stack counted straight through."""
-    whole = tensor.flatten(0, -2)
-    return (whole.view(torch.uint8) if whole.itemsize == 1 else whole).index_select(0, rows).view(tensor.dtype)
-
-
 def columns_of(tensor: Tensor, columns: Tensor) -> Tensor:
     """Columns of a matrix that a file holds transposed, as rows."""
     first, last = int(columns.min()), int(columns.max())
