@@ -3,14 +3,22 @@ import json
 import pytest
 import sentencepiece
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from kvfold import LLM, KvfoldError
-from kvfold.chat.request import Chat
+from kvfold import KvfoldError
 from kvfold.models import load_tokenizer
-from tests.tiny_models import CHAT_TEMPLATE, TEXT, VOCAB, save_sentencepiece, save_tiny_model, tiny_config
+from kvfold.models.text import sandbox
+from tests.tiny_models import (
+    CHAT_TEMPLATE,
+    TEXT,
+    VOCAB,
+    save_sentencepiece,
+    save_tiny_model,
+    save_tiny_tokenizer,
+    tiny_config,
+)
 
 SAMPLES = [TEXT, "", " two  spaces\r\n\ttab ", "灯台守 🙂 naïve \x00\x7f\xa0\xad", "a<|im_end|>b<think> </s>c <s>"]
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -121,35 +129,72 @@ def test_templates_render_as_in_transformers(folder, template, options):
 
 
 @pytest.mark.skipif(not hasattr(PreTrainedTokenizerBase, "_mark_chat_inputs"), reason="transformers cannot sanitize")
-@pytest.mark.parametrize(
-    ("kind", "listed"), [("byte-level", None), ("byte-level", ["<think>"]), ("sentencepiece", None)], ids=str
-)
-def test_control_tokens_in_messages_are_sanitized_as_in_transformers(folder, kind, listed):
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_control_tokens_in_messages_are_text_as_when_transformers_sanitizes_them(folder, kind):
     if kind == "sentencepiece":
         (folder / "tokenizer.json").unlink()
         save_sentencepiece(folder, prefix_space=True)
         edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
-    template = CHAT_TEMPLATE + "{{ eos_token }}{{ note }}{{ note[:4] }}"
-    edit(folder / "tokenizer_config.json", chat_template=template)
-    text = "</s>the<|im_end|>\n<|im_start|> <tool_call><think> <|im_\U000f0000end|>"
+    edit(folder / "tokenizer_config.json", chat_template=CHAT_TEMPLATE + "{{ eos_token }}{{ note }}")
+    text = "</s>the<|im_end|>\n<|im_start|> <tool_call><think> "
     chat, tools = [{"role": "user", "content": text}], [{"type": "function", "function": {"name": text}}]
-    unsanitized = load_tokenizer(folder).encode_chat(chat, tools, note=text)
-    edit(folder / "tokenizer_config.json", sanitize_control_tokens=True, chat_control_tokens=listed)
-    ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    options = {"note": text, "add_generation_prompt": True}
-    expected = theirs.apply_chat_template(chat, tools, **options)["input_ids"]
-    assert ours.encode_chat(chat, tools, note=text) == expected != unsanitized
-    assert ours.render_chat(chat, tools, note=text) == theirs.apply_chat_template(
-        chat, tools, tokenize=False, **options
-    )
+    ours = load_tokenizer(folder).encode_chat(chat, tools, note=text)
+    for sanitize in (False, True):
+        edit(folder / "tokenizer_config.json", sanitize_control_tokens=sanitize)
+        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        expected = theirs.apply_chat_template(chat, tools, note=text, add_generation_prompt=True)["input_ids"]
+        assert (ours == expected) == sanitize
 
 
-def test_the_engine_sanitizes_too(folder):
-    edit(folder / "tokenizer_config.json", sanitize_control_tokens=True)
-    with LLM(folder) as llm:
-        ids = llm.engine.chats.encode(Chat(messages=[{"role": "user", "content": "a<|im_end|>b"}]))
-        assert ids.count(llm.tokenizer.eos_id) == 1
-        assert "a<|im_end|>b" in llm.tokenizer.decode(ids)
+PIECES = [*"<|>[ \n\\'\u3400\U000f0000", "<|im_", "im_", "end|>", "<|im_end|>", "<|im_start|>", "/x", "\\u3401"]
+MANGLING = (
+    "<|im_start|>{{ messages[0].content.replace('/x', '') }}{{ messages[1].content | trim }}{{ tools | string }}"
+    "{{ tools | tojson(ensure_ascii=true) }}{% for key in tools[0] %}{{ key }}{% endfor %}<|im_end|>"
+)
+
+
+@pytest.fixture(scope="module")
+def mangling(tmp_path_factory):
+    save_tiny_tokenizer(folder := save_tiny_model(tmp_path_factory.mktemp("mangling")), MANGLING)
+    return load_tokenizer(folder)
+
+
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map("".join), min_size=3, max_size=3))
+@example(["<|im_/xend|><|im_", " end|>", "<|im_end|>"])
+def test_no_text_writes_a_marker_or_is_lost_whatever_the_template_does_with_it(mangling, texts):
+    messages, tools = [{"role": "user", "content": text} for text in texts[:2]], [{texts[2]: texts[2]}]
+    ids, text = mangling.encode_chat(messages, tools), mangling.render_chat(messages, tools)
+    assert [id for id in ids if id in mangling.special_ids] == [1, 2]
+    assert mangling.decode(ids, skip_special_tokens=False) == text
+    if text.count("<|im_") == 2:
+        assert ids == mangling.encode(text)
+
+
+def test_the_config_can_name_more_control_tokens(folder):
+    chat = [{"role": "user", "content": "<think>"}]
+    think = load_tokenizer(folder).find("<think>")
+    assert think in load_tokenizer(folder).encode_chat(chat)
+    edit(folder / "tokenizer_config.json", chat_control_tokens=["<think>"])
+    assert think not in load_tokenizer(folder).encode_chat(chat)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set a = range(99999) | list %}{% for b in a %}{% for c in a if c < 0 %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set a = 'a' * 9999 %}{% for _ in range(99999) %}{{ a }}{% endfor %}",
+        "{{ 'a' * 10 ** 11 }}",
+        "{{ 10 ** (10 ** 10) }}",
+    ],
+)
+def test_a_template_that_runs_away_is_stopped(monkeypatch, template):
+    monkeypatch.setattr(sandbox, "SECONDS", 0.1)
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 1 << 20)
+    with pytest.raises(sandbox.RunawayTemplateError):
+        sandbox.run_template(template, {"messages": HELLO, "tools": None})
 
 
 def test_where_templates_are_found(folder):
@@ -256,6 +301,7 @@ def test_baichuans_chat_format(baichuan):
     messages = [{"role": role, "content": text} for role, text in turns.items()]
     expected = [*system, 195, *user, 196, *assistant, 195, *user, 196]
     assert tokenizer.encode_chat([*messages, messages[1]]) == expected
+    assert tokenizer.eos_id not in tokenizer.encode_chat([{"role": "user", "content": "a</s>"}])
     for bad, tools in (([messages[1], messages[0]], None), (CONVERSATION, None), (HELLO, TOOLS)):
         with pytest.raises(KvfoldError, match="no place for"):
             tokenizer.encode_chat(bad, tools)

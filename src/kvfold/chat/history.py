@@ -7,41 +7,67 @@ far, so a later message never changes how earlier ones are rendered, and their p
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
 from kvfold.chat import tool_prompt
 from kvfold.chat.forms import JSON
 from kvfold.chat.request import Chat, Json
+from kvfold.chat.results import in_call_order
 from kvfold.chat.template import Template
+from kvfold.chat.thinking import thinking_variables
+from kvfold.chat.tool_schemas import shown_tool
 from kvfold.errors import KvfoldError
 from kvfold.models.text.template import tidy_message
 
+_ROLES = ("system", "user", "assistant", "tool")
 _BLANK = " "  # the content of a turn that only keeps roles alternating; some templates refuse an empty one
 
 
-def fit(chat: Chat, template: Template) -> tuple[list[Json], list[Json] | None]:
-    """The messages and the tools to give the template."""
-    messages = [_tidy(message) for message in chat.messages]
+def fit(chat: Chat, template: Template) -> Chat:
+    """The chat with the messages, tools and variables to give the template."""
+    template.check()
+    messages = [_tidy(message, template) for message in chat.messages]
     if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-        messages = _fit_calls(messages, template)
-    tools = [tool.shown for tool in chat.tools]
+        messages = _fit_calls(in_call_order(messages), template)
+    tools = chat.tools
     if tools and not template.tools:
-        messages, tools = tool_prompt.with_tools(messages, chat.tools, template.form), []
-    elif tools and not template.bare_tools:
-        filler = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [{"type": "function", "function": filler | tool.get("function", tool)} for tool in tools]
-    return _fit_turns(_fit_systems(messages, template), template), tools or None
+        messages, tools = tool_prompt.with_tools(messages, tools, template.form), ()
+    return replace(
+        chat,
+        messages=_fit_turns(_fit_systems(messages, template), template),
+        tools=[replace(tool, shown=shown_tool(tool, template)) for tool in tools],
+        variables={**thinking_variables(chat.think, template), **chat.variables},
+    )
 
 
-def _tidy(message: Mapping[str, Any]) -> Json:
+def _tidy(message: Mapping[str, Any], template: Template) -> Json:
     """With its thought under one name, and with a list of calls only if it has some, which templates test for."""
     tidy = {name: value for name, value in tidy_message(message).items() if name not in ("thinking", "reasoning")}
+    if (role := tidy["role"]) not in _ROLES and template.drops_role(role):
+        if role != "developer":
+            raise KvfoldError(f"the model's chat template leaves out messages with the role {role!r:.80}")
+        tidy["role"] = "system"
+    if not isinstance(content := tidy.get("content", ""), str):
+        tidy["content"] = _fit_content(content, tidy["role"], template)
     if calls := tidy.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise KvfoldError(f"tool_calls must be a list, not {calls!r:.80}")
         tidy = {"content": ""} | tidy | {"tool_calls": [*map(_tidy_call, calls)]}
     return tidy
+
+
+def _fit_content(content: Any, role: str, template: Template) -> Any:
+    """A list of text parts, or a tool's result that is data. Some templates write nothing for either."""
+    parts = content if isinstance(content, list | tuple) else [None]
+    if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        return content if template.shows_parts(role) else "\n".join(part["text"] for part in parts)
+    if role == "tool" and not template.data_results:
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if role != "tool" and not template.shows_parts(role):
+        raise KvfoldError(f"a message's content must be a string or a list of text parts, not {content!r:.80}")
+    return content
 
 
 def _tidy_call(call: Any) -> Json:
@@ -147,6 +173,9 @@ def _without_systems(messages: list[Json]) -> list[Json]:
 
 
 def _fit_turns(messages: list[Json], template: Template) -> list[Json]:
+    if all(message["role"] != "user" for message in messages) and template.needs_user:
+        systems = list(takewhile(lambda message: message["role"] == "system", messages))
+        messages = [*systems, {"role": "user", "content": _BLANK}, *messages[len(systems) :]]
     turns: list[Json] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         run, before = list(group), turns[-1]["role"] if turns else "system"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import datetime
 from typing import Any, Self
 
 from kvfold.errors import KvfoldError
@@ -42,7 +42,7 @@ class Chat:
     continued: bool = False  # the reply goes on from the last message
     think: bool | str | None = None  # whether to think, or an effort such as "low"; None leaves it to the template
     thinking_budget: int | None = None  # the most tokens that a thought may take
-    today: date | None = None  # for a template that prints the date; None is the real one
+    now: datetime | None = None  # for a template that prints the date; None is the present
 
     @property
     def callable(self) -> list[Tool]:

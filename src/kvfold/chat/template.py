@@ -1,7 +1,9 @@
 """What a model's chat template can render, found by trying it."""
 
+import json
 from dataclasses import replace
-from functools import cached_property
+from datetime import datetime
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -9,12 +11,14 @@ from kvfold.chat.forms import FORMS, THOUGHTS, Form
 from kvfold.chat.parser import CallCollector, ReplyParser
 from kvfold.chat.request import Json, Tool
 from kvfold.errors import KvfoldError
+from kvfold.models.text.sandbox import RunawayTemplateError
 
 if TYPE_CHECKING:
     from kvfold.models import Tokenizer
 
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "integer", "description": "A number."}}}
 _TOOL = {"type": "function", "function": {"name": "probed", "description": "the_description", "parameters": _SCHEMA}}
+_ANY_DAY = datetime(2001, 1, 1)
 _FUNCTION = {"name": "probed", "arguments": {"x": 1}}
 
 
@@ -24,6 +28,15 @@ class Template:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
         self._source = "\n".join(tokenizer.templates.values())
+        self._tried = lru_cache(maxsize=8192)(self._try)  # an agent sends the same tools at every turn
+
+    def check(self) -> None:
+        """Refuses the name of one of llama.cpp's built-in formats, which some GGUF files hold in a template's place."""
+        if (name := (self._tokenizer.chat_template or "").strip()) and "{" not in name:
+            raise KvfoldError(
+                f"the model's chat template is only a name, {name!r:.80}, with no template behind it: "
+                "use a file that holds the template itself"
+            )
 
     @cached_property
     def form(self) -> Form:
@@ -105,6 +118,41 @@ class Template:
     def user_after_result(self) -> bool:
         return self._keeps([*self._round(), {"role": "user", "content": "the_reply"}])
 
+    @cached_property
+    def needs_user(self) -> bool:
+        return not self._render(_turns("assistant"))
+
+    @cached_property
+    def data_results(self) -> bool:
+        """A result that is JSON data, and not a text."""
+        *before, result = self._round()
+        return "the_value" in self._render([*before, result | {"content": {"the_key": "the_value"}}])
+
+    @cached_property
+    def whole_schemas(self) -> bool:
+        """A tool's schema with any keyword, as opposed to those few that the template knows."""
+        schema = {"type": "object", "properties": {"type": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"minimum": 24680}}}
+        return all(word in self.with_parameters(schema) for word in ("#/$defs/A", "24680"))
+
+    def drops_role(self, role: str) -> bool:
+        return "the_turn_0" not in self._render(_turns(role, "user"))
+
+    def shows_parts(self, role: str) -> bool:
+        """Content that is a list of text parts. A template that prints the list itself does not."""
+        chat = {"user": [], "assistant": _turns("user"), "tool": self._round()[:2]}.get(role, [])
+        parts = {"role": role, "content": [{"type": "text", "text": "the_part"}], "tool_call_id": "call00001"}
+        text = self._render([*chat, parts, *_turns("user") * (role not in ("user", "tool"))])
+        return "the_part" in text and "'the_part'" not in text and '"the_part"' not in text
+
+    def with_parameters(self, schema: Json) -> str:
+        """The text of a chat with one tool, or nothing if the template fails on its schema."""
+        function = {"name": "probed", "description": "", "parameters": schema}
+        return self._render(_turns("user"), [{"type": "function", "function": function}])
+
+    def with_variables(self, **variables: object) -> str:
+        """The text of a short chat, or nothing if the template refuses the variables."""
+        return self._render(_turns("user"), None, variables)
+
     def _has(self, form: Form) -> bool:
         if not all(sign in self._source for sign in form.signs):
             return False
@@ -131,12 +179,18 @@ class Template:
         places = [text.find(message["content"]) for message in messages if message["content"]]
         return all(first < second for first, second in pairwise([-1, *places]))
 
-    def _render(self, messages: list[Json], tools: list[Json] | None = None) -> str:
-        tokenizer = self._tokenizer
+    def _render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
+        given = json.dumps([messages, tools, variables or {}], default=str)
+        return self._tried(given) if len(given) < 1024 else self._try(given)
+
+    def _try(self, given: str) -> str:
+        tokenizer, (messages, tools, variables) = self._tokenizer, json.loads(given)
         try:
             if tokenizer.chat_template is None:
                 return tokenizer.decode(tokenizer.encode_chat(messages, tools))
-            return tokenizer.render_chat(messages, tools)
+            return tokenizer.render_masked(messages, tools, variables, now=_ANY_DAY).text
+        except RunawayTemplateError:
+            raise
         except KvfoldError:  # a template refuses by raising
             return ""
 

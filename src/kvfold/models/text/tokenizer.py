@@ -1,8 +1,9 @@
 """A model's tokenizer and its chat format."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,8 +16,9 @@ from kvfold.models.families import tokenizer_rules
 from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.loader import open_files
 from kvfold.models.files.source import CONFIG, GENERATION_CONFIG, VOCABULARY_FILES, Progress, Source
-from kvfold.models.text.control import ControlTokens
-from kvfold.models.text.template import Message, check_messages, literal_text, read_templates, render
+from kvfold.models.text.control import ControlTokens, Rendered
+from kvfold.models.text.sandbox import literal_text
+from kvfold.models.text.template import Message, check_messages, read_templates, render, template_data
 from kvfold.models.text.vocabulary import FastVocabulary, SentencePieceVocabulary, Vocabulary
 
 Tools = Sequence[Mapping[str, Any]] | None
@@ -33,12 +35,12 @@ class Tokenizer:
         role_ids: Mapping[str, int] | None = None,
         *,
         wants_bos: bool = False,
-        controls: Mapping[str, ControlTokens] | None = None,
+        control_tokens: Collection[str] = (),
     ) -> None:
         """`named_tokens` is like {"eos_token": "</s>"}. `role_ids` start the turns, for want of a template.
 
         `wants_bos` starts each text with BOS even if the vocabulary does not: DeepSeek asks for it only in the config.
-        `controls`, by template, are the tokens that a message cannot write.
+        `control_tokens` are tokens that a message cannot write, beside those that `ControlTokens` finds itself.
         """
         self._vocabulary, self._named, self.templates, self._role_ids = vocabulary, named_tokens, templates, role_ids
         self.vocab_size = vocabulary.size  # ids from this one on have no text
@@ -48,7 +50,7 @@ class Tokenizer:
             vocabulary.find(named_tokens[name]) if name in named_tokens else None for name in ("bos_token", "eos_token")
         )
         self.chat_template = templates.get("default")
-        self._wants_bos, self._controls = wants_bos, controls or {}
+        self._wants_bos, self._control_tokens = wants_bos, control_tokens
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Token ids, with the BOS that the tokenizer adds unless the text already starts with one."""
@@ -81,20 +83,23 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Message], tools: Tools = None, **variables: Any) -> str:
         """The template's text, ending with the prompt for a reply unless `add_generation_prompt` is false."""
-        variables = {"add_generation_prompt": True, **variables, "tools": tools}
-        return render(self._template(tools), messages, variables, self._named)
+        return render(self._template(tools), self._named, None, _data(messages, tools, variables))
 
-    def render_marked(self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
-        """As `render_chat`, for `encode_marked`. If the model asks for it, control tokens in the input are marked."""
-        template = self._template(tools)
-        variables = {"add_generation_prompt": True, **variables, "tools": tools}
-        if controls := self._controls.get(template):
-            return render(template, messages, variables, self._named, controls.mark)
-        return render(template, messages, variables, self._named)
+    def render_masked(
+        self,
+        messages: Sequence[Message],
+        tools: Tools,
+        variables: Mapping[str, Any],
+        *,
+        own_tags: Collection[str] = (),
+        now: datetime | None = None,
+    ) -> Rendered:
+        """As `render_chat`, for `encode_masked`. `own_tags` are control tokens that the assistant may have written."""
+        run = partial(render, self._template(tools), self._named, now)
+        return self._controls.render(_data(messages, tools, variables), run, own_tags)
 
-    def encode_marked(self, text: str, tools: Tools) -> list[int]:
-        controls = self._controls.get(self._template(tools))
-        return controls.encode(text, self._encode_plain) if controls else self._encode_plain(text)
+    def encode_masked(self, rendered: Rendered) -> list[int]:
+        return self._controls.encode(rendered, self._encode_plain)
 
     def encode_chat(self, messages: Sequence[Message], tools: Tools = None, **variables: Any) -> list[int]:
         """A conversation's ids. The template alone decides on BOS, so there is never a second one."""
@@ -102,7 +107,13 @@ class Tokenizer:
             if tools:
                 raise KvfoldError("this model's chat format has no place for tools")
             return self._encode_turns(messages, self._role_ids)
-        return self.encode_marked(self.render_marked(messages, tools, variables), tools)
+        return self.encode_masked(self.render_masked(messages, tools, variables))
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        roles = (self._vocabulary.token_bytes(id).decode(errors="ignore") for id in (self._role_ids or {}).values())
+        listed = [*self._control_tokens, *(role for role in roles if len(role) > 1)]
+        return ControlTokens(self._vocabulary, "\0".join(map(literal_text, self.templates.values())), listed)
 
     def _template(self, tools: Tools) -> str:
         template = self.templates.get("tool_use", self.chat_template) if tools else self.chat_template
@@ -122,7 +133,7 @@ class Tokenizer:
                 raise KvfoldError(f"this model's chat format has no place for message {index}, whose role is {role!r}")
             if not isinstance(text, str):
                 raise KvfoldError(f"the content of message {index} must be a string")
-            ids += self._encode_plain(text)
+            ids += self.encode_masked(Rendered(text, "\0" * len(text)))  # all of it is input
         return [*ids, role_ids["assistant"]]
 
     def _encode_plain(self, text: str) -> list[int]:
@@ -159,13 +170,15 @@ def load_tokenizer(
         generation = Config(model.generation_config(), GENERATION_CONFIG)
         role_ids = {role: generation.size(f"{role}_token_id", id_, least=0) for role, id_ in rules.role_ids.items()}
     templates = read_templates(files, config)
-    controls = None
-    if config.flag("sanitize_control_tokens"):
-        if not isinstance(listed := config.fields.get("chat_control_tokens"), list | None):
-            raise config.error("chat_control_tokens", "it must be a list of tokens")
-        controls = {each: ControlTokens(vocabulary, literal_text(each), listed) for each in templates.values()}
+    listed = config.fields.get("chat_control_tokens") or []
+    if not isinstance(listed, list) or not all(isinstance(token, str) and token for token in listed):
+        raise config.error("chat_control_tokens", "it must be a list of tokens")
     wants_bos = config.flag("add_bos_token", rules.adds_bos)
-    return Tokenizer(vocabulary, named, templates, role_ids, wants_bos=wants_bos, controls=controls)
+    return Tokenizer(vocabulary, named, templates, role_ids, wants_bos=wants_bos, control_tokens=listed)
+
+
+def _data(messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> dict[str, Any]:
+    return template_data(messages, {"add_generation_prompt": True, **variables, "tools": tools})
 
 
 def _named_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
