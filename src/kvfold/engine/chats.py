@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from kvfold.chat.constraint import Constraint, GrammarCompiler
+from kvfold.chat.forms import THINK
 from kvfold.chat.grammar import reply_grammar
 from kvfold.chat.history import fit
 from kvfold.chat.parser import ReplyParser
 from kvfold.chat.request import Chat
 from kvfold.chat.template import Template
+from kvfold.chat.thinking import asks_to_think, thought_limit
 from kvfold.engine.prompts import PromptEncoder
 from kvfold.engine.text import ChatDetokenizer
+from kvfold.engine.thoughts import ThoughtRules
 from kvfold.errors import KvfoldError
 from kvfold.forks import fork_safe_lock
 from kvfold.models.text.template import check_messages
@@ -25,6 +28,7 @@ class ChatPrompt:
     eos_ids: frozenset[int]
     constraint: Constraint | None  # each sample takes a copy
     detokenizer: Callable[[Sequence[str]], ChatDetokenizer]  # makes one, given the stop strings
+    thoughts: ThoughtRules
 
 
 class Chats:
@@ -37,7 +41,12 @@ class Chats:
         ends = {id for id in map(self._tokenizer.find, form.ends) if id is not None}
         self._eos_ids = frozenset(id for id in {*eos_ids, *ends} if 0 <= id < vocab)
         self._tags = self._tokenizer.special_ids.intersection(map(self._tokenizer.find, form.tags))
+        self._own_tags = () if form.thought.gap else form.tags  # Harmony's tags also end a turn and start another
         self._lock = fork_safe_lock()
+
+    def thinks(self, think: bool | str | None) -> bool:
+        """Whether the model is asked to think, under this value of `Chat.think`."""
+        return asks_to_think(think, self._template)
 
     def encode(self, chat: Chat) -> list[int]:
         check_messages(chat.messages)
@@ -46,7 +55,7 @@ class Chats:
             last["role"] != "assistant" or last.get("tool_calls") or not isinstance(last.get("content"), str)
         ):
             raise KvfoldError("the message to continue must be the last, from the assistant, with text and no calls")
-        return self._encoder.chat(*fit(chat, self._template), chat.variables, continued=chat.continued)
+        return self._encoder.chat(fit(chat, self._template), self._own_tags)
 
     def prompt(self, chat: Chat, *, ignore_eos: bool = False) -> ChatPrompt:
         ids, thought = self.encode(chat), self._form.thought
@@ -62,13 +71,30 @@ class Chats:
                 with self._lock:
                     compiler = self._compiler
                 constraint = compiler.compile(grammar, begun or "")
-        parser = partial(ReplyParser, self._form, chat.callable, thinking=thinking, in_json=chat.schema is not None)
+        parser = partial(
+            ReplyParser,
+            self._form,
+            chat.callable,
+            thinking=thinking,
+            in_json=chat.schema is not None,
+            parallel=chat.parallel,
+        )
         return ChatPrompt(
             ids,
             self._eos_ids,
             constraint,
             lambda stops: ChatDetokenizer(self._tokenizer, stops, parser(), self._tags, begun),
+            ThoughtRules(
+                closing=self._ids(thought.close + thought.gap if thought != THINK else f"\n{thought.close}\n\n"),
+                answer=self._ids(self._form.answer),
+                opening=self._tokenizer.find(thought.open),
+                budget=thought_limit(chat, self._template),
+                vocab=self._vocab,
+            ),
         )
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
     @cached_property
     def _compiler(self) -> GrammarCompiler:
@@ -77,6 +103,6 @@ class Chats:
             tokenizer.token_bytes,
             tokenizer.special_ids - self._tags,
             self._eos_ids,
-            lambda text: tokenizer.encode(text, add_special_tokens=False),
+            self._ids,
             max(self._vocab, len(tokenizer.token_bytes)),
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvfold.cache.arena import host_copy
 from kvfold.cache.disk import DiskStore
+from kvfold.cache.names import Names
 from kvfold.cache.pool import PagePool
 from kvfold.cache.prefix import CachedSequence
 from kvfold.cache.table import PageTable
@@ -28,6 +29,7 @@ from kvfold.engine.settings import Settings, default_kv_memory, default_step_tok
 from kvfold.engine.speculation import Speculator, automatic_kind, held_inputs
 from kvfold.engine.step import Stepper
 from kvfold.engine.text import Detokenizer
+from kvfold.engine.thoughts import ThoughtCloser
 from kvfold.errors import ContextLengthError, KvfoldError, Option
 from kvfold.formats.catalog import PAGE
 from kvfold.models import Decoder, Model, Progress, Tokenizer
@@ -120,9 +122,11 @@ class Engine:
         max_length = self._max_length(len(ids), checked.max_tokens)
         tokens = token_list(ids, self.model.spec.vocab)
         detokenizer: Detokenizer | None = None
-        eos_ids = self.eos_ids
+        eos_ids = prompt.eos_ids if isinstance(prompt, ChatPrompt) else self.eos_ids
+        eos_ids, closer = frozenset() if checked.ignore_eos else eos_ids, None
         if isinstance(prompt, ChatPrompt):
-            detokenizer, eos_ids = prompt.detokenizer(checked.stop), prompt.eos_ids
+            detokenizer = prompt.detokenizer(checked.stop)
+            closer = ThoughtCloser(prompt.thoughts, detokenizer, eos_ids, max_length - len(tokens))
             constraint = prompt.constraint and prompt.constraint.copy()
         elif self.tokenizer is not None:
             detokenizer = Detokenizer(self.tokenizer, checked.stop)
@@ -140,7 +144,8 @@ class Engine:
             sampling=Sampling(checked, sample, tokens, self.vocab),
             detokenizer=detokenizer,
             constraint=constraint,
-            eos_ids=frozenset() if checked.ignore_eos else eos_ids,
+            closer=closer,
+            eos_ids=eos_ids,
             unscored=range(len(tokens) - 1 if scored else 0),
             prompt_logprobs=[None] if scored else None,
             logprobs=None if checked.logprobs is None else [],
@@ -177,6 +182,16 @@ class Engine:
         finally:
             for request in requests:
                 self.cancel(request)
+
+    def stream(self, prompt: Sequence[int] | ChatPrompt, options: Mapping[str, Any]) -> Generator[Chunk, None, None]:
+        events: deque[Chunk | Exception] = deque()
+        return self.follow([self.request(prompt, options, listener=events.append)], events)
+
+    def has_stored(self, token_ids: Sequence[int]) -> bool:
+        """Whether the last full page of these tokens is on disk, with no salt."""
+        names, page = Names(token_ids, ""), len(token_ids) // PAGE - 1
+        store = self._store
+        return store is not None and page >= 0 and any(names.page(page, group) in store for group in self._groups)
 
     def stream_logits(self, token_ids: Sequence[int], start: int = 0) -> Generator[Tensor, None, None]:
         """float32 [at most 64, vocab] on the host, in order, for the positions from `start` on."""

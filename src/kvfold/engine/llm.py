@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvfold.cache.folder import model_label
 from kvfold.chat.request import Chat, Tool
+from kvfold.chat.thinking import EFFORTS
 from kvfold.engine.chats import ChatPrompt
 from kvfold.engine.core import Engine, sampled_vocab
 from kvfold.engine.loop import CLOSED
@@ -120,7 +121,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generator[Chunk, None, None]:
         """As `generate` for one prompt, with a chunk for each step. Closing or dropping the iterator cancels it."""
-        return self._stream(self._encode(prompt), options)
+        return self.engine.stream(self._encode(prompt), options)
 
     @overload
     def chat(
@@ -146,9 +147,19 @@ class LLM:
         continued = options.pop("continue_final_message", None) or False
         if not isinstance(tools, list | tuple | None) or not isinstance(continued, bool):
             raise KvfoldError("tools must be a list, and continue_final_message a bool")
-        chat = Chat(messages=messages, tools=[*map(Tool.read, tools or ())], variables=variables, continued=continued)
+        think, budget = options.pop("think", None), options.pop("thinking_budget", None)
+        if not isinstance(think, bool | None) and think not in EFFORTS:
+            raise KvfoldError(Option("think"), f" must be a bool or one of {', '.join(EFFORTS)}, not {think!r:.80}")
+        chat = Chat(
+            messages=messages,
+            tools=[*map(Tool.read, tools or ())],
+            variables=variables,
+            continued=continued,
+            think=think,
+            thinking_budget=None if budget is None else whole_number("thinking_budget", budget, 0),
+        )
         prompt = self.engine.chats.prompt(chat, ignore_eos=bool(options.get("ignore_eos")))
-        return self._stream(prompt, options) if stream else self._complete([prompt], n, options)[0]
+        return self.engine.stream(prompt, options) if stream else self._complete([prompt], n, options)[0]
 
     def logits(self, token_ids: Sequence[int], *, last: int | None = None) -> Tensor:
         """float32 [last or all, vocab] on the CPU: what follows each of the last tokens, as `generate` computes it."""
@@ -203,10 +214,6 @@ class LLM:
         ]
         deque(engine.follow(requests, endings), maxlen=0)
         return [result[0] for result in results] if n is None else results
-
-    def _stream(self, prompt: list[int] | ChatPrompt, options: Mapping[str, Any]) -> Generator[Chunk, None, None]:
-        events: deque[Event] = deque()
-        return self.engine.follow([self.engine.request(prompt, options, listener=events.append)], events)
 
     def _encode(self, prompt: object) -> list[int]:
         prompt = _plain(prompt)

@@ -38,6 +38,8 @@ class ChatOptions(GenerateOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+    think: bool | str | None
+    thinking_budget: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

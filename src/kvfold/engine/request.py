@@ -14,6 +14,7 @@ from kvfold.engine.options import Options
 from kvfold.engine.results import Chunk, Completion, FinishReason, Timings, TokenLogprob
 from kvfold.engine.sampling import Mask, Sampling
 from kvfold.engine.text import Detokenizer
+from kvfold.engine.thoughts import ThoughtCloser
 from kvfold.formats.catalog import PAGE
 
 Event = Chunk | Exception  # an exception, or a chunk with a completion, is a request's last
@@ -45,6 +46,7 @@ class Request:
     sampling: Sampling
     detokenizer: Detokenizer | None
     constraint: Constraint | None = None
+    closer: ThoughtCloser | None = None
     eos_ids: frozenset[int] = frozenset()
     draft_cache: CachedSequence | None = None  # a draft model's pages and state
     unscored: range = range(0)  # positions in the prompt whose logits are still wanted
@@ -79,15 +81,20 @@ class Request:
     def has_news(self) -> bool:
         return self._sent < len(self._texts) or self.finish_reason is not None
 
+    def allowed(self) -> Mask | None:
+        """Which tokens may be drawn next, or None for any."""
+        mask = None if self.constraint is None else self.constraint.allowed()
+        return mask if self.closer is None else self.closer.allowed(mask)
+
     def add(self, token: int, logprob: TokenLogprob | None) -> None:
         """Add a token to the reply, which may finish it."""
         self.tokens.append(token)
         self.sampling.record(token)
         if self.logprobs is not None and logprob is not None:
             self.logprobs.append(logprob)
-        if self.constraint is not None:
-            self.constraint.accept(token)
         ends = token in self.eos_ids
+        if self.constraint is not None and not ends:
+            self.constraint.accept(token)
         text = "" if ends or self.detokenizer is None else self.detokenizer.add(token)
         full = len(self.tokens) >= self.max_length
         if self.detokenizer is not None:

@@ -83,11 +83,10 @@ class Stepper:
             for work, row in ready:
                 request = work.request
                 draws.append(Draw(row + depth, request.sampling, len(request.tokens)))
-                if request.constraint is not None:
-                    try:
-                        draws[-1].allowed = request.constraint.allowed()
-                    except Exception as error:
-                        request.error = error
+                try:
+                    draws[-1].allowed = request.allowed()
+                except Exception as error:
+                    request.error = error
             for (work, row), token in zip(ready, self._sampler.draw(logits, draws), strict=True):
                 request = work.request
                 if request.error is not None:
@@ -97,7 +96,7 @@ class Stepper:
                 except Exception as error:
                     request.error, self.updating = error, None
                     continue
-                if depth < len(work.draft) and token == work.draft[depth]:
+                if depth < len(work.draft) and request.tokens[-1] == work.draft[depth]:
                     work.accepted += 1
                     if request.finish_reason is None:
                         agreeing.append((work, row))
@@ -106,9 +105,11 @@ class Stepper:
     def _add(self, request: Request, token: int, logits: Tensor, row: int) -> None:
         if token == NO_TOKEN:
             raise KvfoldError(_NO_TOKEN)
+        self.updating = request
+        if request.closer is not None:
+            token = request.closer.choose(token)
         top = request.options.logprobs
         logprob = None if top is None else self._sampler.score(logits, row, [token], top)[0]
-        self.updating = request
         request.add(token, logprob)
         self.updating = None
         self._counts.generated_tokens += 1

@@ -62,7 +62,20 @@ class ChatDetokenizer(Detokenizer):
         self._parser, self._tags, self._can_stop = parser, tags, bool(stops)
         self.pieces += (piece for piece in parser.feed(begun or "") if piece.kind not in ("content", "reasoning"))
         self._begun = self._fed = self._answered = len(begun or "")  # places in all that the parser has been fed
+        self.has_answer = False  # text or a call, as opposed to thoughts
         self._unsent: deque[tuple[int, str]] = deque()  # text that a stop string may yet cut, with its place
+
+    @property
+    def thinking(self) -> bool:
+        return self._parser.thinking
+
+    @property
+    def called_in_thought(self) -> bool:
+        return self._parser.called_in_thought
+
+    @property
+    def inside_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
 
     def add(self, token: int) -> str:
         if token in self._tags:
@@ -75,6 +88,7 @@ class ChatDetokenizer(Detokenizer):
         self._fed += len(text)
         for piece in self._parser.feed(text, last=last):
             new = piece.text[max(0, len(piece.text) - (piece.end - self._begun)) :]
+            self.has_answer |= piece.kind != "reasoning"
             if piece.kind == "content":
                 self._answer(new)
                 self._answered = piece.end
