@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from kvfold import LLM
 from kvfold.cli import main
+from kvfold.engine.chats import Chats
 from tests.tiny_models import save_tiny_model
 
 
@@ -31,13 +31,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def asked(monkeypatch):
     """The contents of each conversation that reaches the model."""
-    conversations, chat = [], LLM.chat
+    conversations, prompt = [], Chats.prompt
 
-    def record(self, messages, **options):
-        conversations.append([message["content"] for message in messages])
-        return chat(self, messages, **options)
+    def record(self, chat, **options):
+        conversations.append([message["content"] for message in chat.messages])
+        return prompt(self, chat, **options)
 
-    monkeypatch.setattr(LLM, "chat", record)
+    monkeypatch.setattr(Chats, "prompt", record)
     return conversations
 
 

@@ -1,12 +1,17 @@
 import io
 import json
 import re
+import shutil
+import sys
 from contextlib import nullcontext
+from datetime import datetime, timedelta
 
 import pytest
 
-from kvfold import LLM, Chunk
-from tests.tiny_models import TEXT
+from kvfold import Chunk
+from kvfold.engine.core import Engine
+from tests.server.scripted_model import save_scripted_model
+from tests.tiny_models import CHAT_TEMPLATE, TEXT, save_tiny_model, save_tiny_tokenizer
 
 
 @pytest.fixture
@@ -54,12 +59,12 @@ def test_a_turn_that_does_not_fit_comes_back_at_the_keyboard_and_is_fatal_in_a_s
 @pytest.mark.parametrize("said", ["Half a", ""])
 def test_a_reply_that_ends_early_keeps_what_was_said(chat, asked, monkeypatch, error, line, said):
     def interrupt(self, prompt, options):
-        monkeypatch.setattr(LLM, "_stream", stream)
+        monkeypatch.setattr(Engine, "stream", stream)
         yield Chunk(said, [5], content=said)
         raise error
 
-    stream = LLM._stream
-    monkeypatch.setattr(LLM, "_stream", interrupt)
+    stream = Engine.stream
+    monkeypatch.setattr(Engine, "stream", interrupt)
     keyboard = Keyboard(monkeypatch, "one", "two")
     outcome = chat(stdin=keyboard)
     assert (outcome.status, line in outcome.err) == (0, True)
@@ -103,3 +108,63 @@ def test_a_resumed_chat_goes_on_as_if_it_had_never_ended_and_from_its_pages(kvfo
     other = kvfold("chat", "--resume", "chat.json", "--kv", "int8", "--max-tokens", 1, stdin=b"three")
     assert "int8 cache" in other.err
     assert "cached" not in other.err
+
+
+@pytest.mark.parametrize("other", [(), ("-m", "copy")])
+def test_a_chat_that_stores_nothing_still_stores_nothing_when_it_is_resumed(chat, kvfold, tiny, tmp_path, other):
+    shutil.copytree(tiny, tmp_path / "copy")
+    chat(stdin=f"{TEXT}\n/save chat.json\n".encode())
+    assert kvfold("chat", "--resume", "chat.json", "--max-tokens", 6, *other, stdin=b"two").status == 0
+    assert not list(tmp_path.rglob("*.page"))
+    kvfold("chat", "--resume", "chat.json", "--max-tokens", 6, "--kv-dir", "mine", stdin=b"two\n/save")
+    kvfold("chat", "--resume", "chat.json", "--max-tokens", 6, stdin=TEXT.encode())
+    assert {page.relative_to(tmp_path).parts[0] for page in tmp_path.rglob("*.page")} == {"mine"}
+
+
+def test_saving_over_a_different_chat_asks_first(chat, tmp_path, monkeypatch):
+    def saved():
+        return [message["content"] for message in json.loads((tmp_path / "a.json").read_text())["messages"][::2]]
+
+    chat(stdin=b"one\n/save a.json\ntwo\n/save ./a.json")
+    assert "holds a different chat" in chat(stdin=b"other\n/save a.json").err
+    assert "Replace it?" in chat(stdin=Keyboard(monkeypatch, "other", "/save a.json", "")).err
+    assert saved() == ["one", "two"]
+    chat(stdin=Keyboard(monkeypatch, "other", "/save a.json", "y"))
+    assert saved() == ["other"]
+
+
+def test_a_chat_keeps_its_date_and_run_says_when_the_date_cost_it_the_cache(kvfold, tmp_path, monkeypatch):
+    class Tomorrow(datetime):
+        @classmethod
+        def now(cls):
+            return datetime.now() + timedelta(1)
+
+    monkeypatch.chdir(tmp_path)
+    save_tiny_tokenizer(save_tiny_model(tmp_path / "m"), "{{ strftime_now('%d %B') }}" + CHAT_TEMPLATE)
+    (tmp_path / "doc").write_text(TEXT.upper() * 3)
+    run = "run", "Why?", "-m", "m", "--max-tokens", 6, "--file", "doc"
+    kvfold("chat", "-m", "m", "--max-tokens", 6, stdin=f"{TEXT}\n/save chat.json".encode())
+    assert "holds the date" not in kvfold(*run).err
+    for module in ("models.text.template", "cli.run", "cli.conversation"):
+        monkeypatch.setattr(sys.modules[f"kvfold.{module}"], "datetime", Tomorrow)
+    assert "cached)" in kvfold("chat", "--resume", "chat.json", "--max-tokens", 6, stdin=b"two").err
+    assert ["holds the date" in kvfold(*run).err for _ in range(2)] == [True, False]
+
+
+def test_thinking_is_switched_by_flags_and_by_a_command_and_is_saved(kvfold, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = {"@on": ["<think>a", " b1", " c1", "</think>Thought."], "@off": ["Quick."], "\n\n": ["Hurried."]}
+    save_scripted_model(tmp_path / "m", lines, "{{ '@off' if enable_thinking is false else '@on' }}")
+
+    def said(*args, stdin=b""):
+        return kvfold(*args, "-m", "m", "--temperature", 0, stdin=stdin).out.split()
+
+    flags = (), ("--think",), ("--no-think",), ("--thinking-budget", 1)
+    assert [said("run", "hi", *each) for each in flags] == [["Thought."], ["Thought."], ["Quick."], ["Hurried."]]
+    script = b"a\n/think\nb\n/think high\nc\n/think off\n/save chat.json"
+    assert said("chat", stdin=script) == ["Thought.", "Quick.", "Thought."]
+    assert said("chat", "--resume", "chat.json", stdin=b"d") == ["Quick."]
+    assert said("chat", "--resume", "chat.json", "--think", stdin=b"d") == ["Thought."]
+    cut = kvfold("run", "hi", "-m", "m", "--temperature", 0, "--max-tokens", 2)
+    assert (cut.status, cut.out.strip()) == (1, "")
+    assert "no answer: the reply reached --max-tokens first, while the model was thinking" in cut.err

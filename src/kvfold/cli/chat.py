@@ -14,9 +14,9 @@ from kvfold.cli.conversation import Conversation
 from kvfold.cli.documents import read_documents
 from kvfold.cli.fit import check_before_loading
 from kvfold.cli.flags import with_flags
-from kvfold.cli.options import LlmOptions
+from kvfold.cli.options import LlmOptions, Thinking
 from kvfold.cli.reply import Files, Sampling, System
-from kvfold.cli.saved_chat import load_chat
+from kvfold.cli.saved_chat import MODEL_OPTIONS, load_chat
 from kvfold.cli.session import COMMANDS, WITH_PATHS, Session
 from kvfold.cli.terminal import note, progress_bars
 from kvfold.cli.text import STDIN, read_text
@@ -34,6 +34,7 @@ def chat(
     context: Context,
     options: LlmOptions,
     sampling: Sampling,
+    thinking: Thinking,
     files: Files = None,
     system: System = None,
     resume: Annotated[Path | None, Option(metavar="FILE", help="Go on with a chat that /save wrote.")] = None,
@@ -43,6 +44,7 @@ def chat(
         flag = "--resume" if resume == STDIN else "--file"
         raise KvfoldError(f"chat reads your messages from standard input, so {flag} cannot be -")
     conversation = Conversation()
+    saved: dict[str, Any] = {}
     if resume is not None:
         conversation, saved = load_chat(resume)
         options = _resumed_options(options, saved, context)
@@ -64,7 +66,11 @@ def chat(
         check_before_loading([document for _, document in conversation.documents], options)
         progress = stack.enter_context(progress_bars())
         llm = stack.enter_context(LLM(**options.arguments(), progress=progress))
-        session = Session(llm, options, sampling, conversation, resume)
+        think = saved.get("effort", saved.get("think")) if thinking.think is None else thinking.think
+        budget = saved.get("thinking_budget") if thinking.thinking_budget is None else thinking.thinking_budget
+        session = Session(
+            llm, options, sampling, conversation, think=think, thinking_budget=budget, path=resume, read=read
+        )
         if read is not None:
             session.greet()
             _converse(session, read, progress)
@@ -76,7 +82,12 @@ def chat(
 
 
 def _resumed_options(options: LlmOptions, saved: dict[str, Any], context: Context) -> LlmOptions:
-    """A flag wins over the file. Another model takes nothing from it, since its formats and limits are its own."""
+    """A flag wins over the file. Another model takes only where pages may go, since its formats are its own."""
+    if not options.no_kv_dir and options.kv_dir is None:
+        private = saved.get("no_kv_dir", False)
+        folder = Path(saved["kv_dir"]) if "kv_dir" in saved and not private else None
+        options = replace(options, no_kv_dir=private, kv_dir=folder)
+    saved = {name: saved[name] for name in MODEL_OPTIONS if name in saved}
     given = {name for name in saved if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"}
     if "model" in given and saved["model"] not in (options.model, os.path.abspath(os.path.expanduser(options.model))):
         return options

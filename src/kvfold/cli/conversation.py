@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cache
 
 from kvfold.cli.documents import Document, question
@@ -24,6 +25,13 @@ class Conversation:
     turns: list[Turn] = field(default_factory=list)
     documents: list[tuple[int, Document]] = field(default_factory=list)  # each with the turn that it came before
     dropped: int = 0  # how many of the oldest turns the model is no longer shown
+    # A template may print the date. If that changed as the chat went on, all of its pages would be computed again.
+    began: datetime = field(default_factory=datetime.now)
+
+    def continues(self, earlier: "Conversation") -> bool:
+        """Whether this holds every turn and document of another."""
+        has_turns = self.turns[: len(earlier.turns)] == earlier.turns
+        return has_turns and not self.missing(document for _, document in earlier.documents)
 
     def missing(self, documents: Iterable[Document]) -> list[Document]:
         """Those that the chat does not hold yet. A file that has changed since is a new document."""
@@ -35,7 +43,7 @@ class Conversation:
         self.documents += [(len(self.turns), document) for document in documents]
 
     def clear(self) -> None:
-        self.turns, self.dropped = [], 0
+        self.turns, self.dropped, self.began = [], 0, datetime.now()
         self.documents = [(0, document) for _, document in self.documents]
 
     def messages(self, asked: str, first: int | None = None) -> Messages:

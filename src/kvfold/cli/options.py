@@ -86,6 +86,17 @@ class LlmOptions:
         return arguments
 
 
+@dataclass(frozen=True, kw_only=True)
+class Thinking:
+    """Keywords of `LLM.chat`."""
+
+    think: Annotated[
+        bool | None,
+        option("Thinking", "", "Whether to think before answering.", "--think/--no-think", show_default="the model's"),
+    ] = None
+    thinking_budget: Annotated[int | None, option("Thinking", "N", "The most tokens of thought.", min=0)] = None
+
+
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     """The command as typer should see it: each parameter of a dataclass type is replaced by that class's fields."""
     own = inspect.signature(command).parameters

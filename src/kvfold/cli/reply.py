@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from kvfold.chat.request import Chat
 from kvfold.cli.options import option
 from kvfold.cli.terminal import dimmed, printable, size
 
@@ -53,6 +54,10 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+def start_reply(llm: "LLM", chat: Chat, sampling: Sampling) -> Generator["Chunk", None, None]:
+    return llm.engine.stream(llm.engine.chats.prompt(chat), sampling.arguments())
+
+
 def show(stream: Generator["Chunk", None, None], shown: list[str], *, markdown: bool = True) -> "Completion":
     """Write a reply to standard output as it comes. `shown` gets its pieces, which outlive an interruption.
 
@@ -84,6 +89,16 @@ def show(stream: Generator["Chunk", None, None], shown: list[str], *, markdown: 
                 print(flush=True)
     assert chunk.completion is not None
     return chunk.completion
+
+
+def why_no_answer(reply: "Completion", llm: "LLM", sampling: Sampling) -> str | None:
+    if reply.content:
+        return None
+    if reply.finish_reason == "stop":
+        ended = reply.token_ids[-1] in llm.engine.eos_ids or not sampling.stop
+        return f"no answer: {'the model ended its turn' if ended else 'a --stop string came'} before any"
+    limit = "--max-tokens" if len(reply.token_ids) == sampling.max_tokens else "the end of the context"
+    return f"no answer: the reply reached {limit} first{', while the model was thinking' * bool(reply.reasoning)}"
 
 
 def closing_line(reply: "Completion", llm: "LLM") -> str:

@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -12,23 +14,24 @@ from kvfold.cli.conversation import Conversation, Turn
 from kvfold.cli.documents import Document
 from kvfold.cli.reply import opening
 from kvfold.cli.text import read_text
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 
-VERSION = 1
-# The options that decide which pages a chat's are, and which of its turns fit.
-OPTIONS = {"model": str, "revision": str, "weights": str, "kv": str, "max_context": int}
+VERSION = 2
+# The options that decide which pages a chat's are, which of its turns fit, and where its pages may be stored.
+MODEL_OPTIONS = {"model": str, "revision": str, "weights": str, "kv": str, "max_context": int}
+OPTIONS = MODEL_OPTIONS | {"kv_dir": str, "no_kv_dir": bool, "think": bool, "effort": str, "thinking_budget": int}
 _KINDS = {str: "a string", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
 
 
 def save_chat(path: Path, conversation: Conversation, options: Mapping[str, Any]) -> None:
     """It replaces only another saved chat, and only once it is whole."""
-    if os.path.exists(path) and not _is_chat(path):
-        raise KvfoldError(f"{path} exists and is not a saved chat: choose another name")
+    chat_at(path)
     messages = opening(conversation.system)
     for turn in conversation.turns:
         messages += [{"role": "user", "content": turn.asked}, {"role": "assistant", "content": turn.reply}]
     fields = {
         "version": VERSION,
+        "began": conversation.began.isoformat(timespec="seconds"),
         "options": {name: options[name] for name in OPTIONS if options.get(name) is not None},
         "messages": messages,
         "dropped_turns": conversation.dropped,
@@ -42,7 +45,7 @@ def save_chat(path: Path, conversation: Conversation, options: Mapping[str, Any]
             file.write(data)
         partial.replace(target)
     except OSError as error:
-        raise KvfoldError(f"cannot write {path}: {error.strerror}") from error
+        raise KvfoldError("cannot write ", File(path), f": {error.strerror}") from error
     finally:
         if partial is not None:
             partial.unlink(missing_ok=True)
@@ -54,12 +57,14 @@ def load_chat(path: Path) -> tuple[Conversation, dict[str, Any]]:
     try:
         fields = json.loads(text)
         json.dumps(fields, ensure_ascii=False).encode()  # JSON can spell half a character, which no model reads
-        if (version := _get(fields, "version", int)) != VERSION:
-            raise KvfoldError(f"{path} is a chat of version {version}, and this kvfold reads version {VERSION}")
-        saved = _get(fields, "options", dict, {})
-        return _conversation(fields), {name: _get(saved, name, kind) for name, kind in OPTIONS.items() if name in saved}
+        if (version := _get(fields, "version", int)) not in range(1, VERSION + 1):
+            raise KvfoldError(File(path), f" is a chat of version {version}, and this kvfold reads up to {VERSION}")
+        saved, conversation = _get(fields, "options", dict, {}), _conversation(fields)
+        written = datetime.fromtimestamp(path.stat().st_mtime).isoformat()  # the best guess, for version 1
+        conversation.began = datetime.fromisoformat(_get(fields, "began", str, written))
+        return conversation, {name: _get(saved, name, kind) for name, kind in OPTIONS.items() if name in saved}
     except (ValueError, RecursionError) as error:
-        raise KvfoldError(f"{path} is not a saved chat: {error}") from error
+        raise KvfoldError(File(path), f" is not a saved chat: {error}") from error
 
 
 def _conversation(fields: dict[str, Any]) -> Conversation:
@@ -92,8 +97,11 @@ def _get(holder: object, name: str, kind: type, default: object = None, where: s
     return value
 
 
-def _is_chat(path: Path) -> bool:
-    try:
-        return path.is_file() and bool(load_chat(path))
-    except KvfoldError:
-        return False
+def chat_at(path: Path) -> Conversation | None:
+    """The chat that saving to a path would replace. Any other kind of file there is an error."""
+    if not os.path.exists(path):
+        return None
+    with suppress(KvfoldError):
+        if path.is_file():
+            return load_chat(path)[0]
+    raise KvfoldError(File(path), " exists and is not a saved chat: choose another name")

@@ -3,20 +3,22 @@
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvfold.chat.request import Chat
 from kvfold.cli.conversation import Conversation, Messages, Turn
 from kvfold.cli.documents import Document, read_documents
 from kvfold.cli.fit import with_shares
 from kvfold.cli.options import LlmOptions
-from kvfold.cli.reply import Sampling, closing_line, show
-from kvfold.cli.saved_chat import save_chat
+from kvfold.cli.reply import Sampling, closing_line, show, start_reply, why_no_answer
+from kvfold.cli.saved_chat import chat_at, save_chat
 from kvfold.cli.terminal import counted, note, printable
-from kvfold.errors import ContextLengthError, KvfoldError
+from kvfold.errors import ContextLengthError, File, KvfoldError
 
 if TYPE_CHECKING:
     from kvfold.engine import LLM
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 COMMANDS = {
     "/file": "add a text file, a PDF, a folder or a glob",
     "/save": "write the chat to a file, for --resume",
+    "/think": "turn thinking on or off; or /think low, medium or high",
     "/clear": "start afresh, with the same documents",
     "/help": "list the commands and keys",
     "/exit": "leave, as Ctrl-D does",
@@ -33,16 +36,26 @@ _LEAST_ROOM = 64  # tokens that /file must leave for a question and its reply, s
 
 
 class Session:
-    """`path` is where the chat was last saved."""
+    """`path` is where the chat was last saved. `read` asks the person for a line, if there is one to ask."""
 
     def __init__(
-        self, llm: "LLM", options: LlmOptions, sampling: Sampling, conversation: Conversation, path: Path | None
+        self,
+        llm: "LLM",
+        options: LlmOptions,
+        sampling: Sampling,
+        conversation: Conversation,
+        *,
+        think: bool | str | None,
+        thinking_budget: int | None,
+        path: Path | None,
+        read: Callable[[str], str | None] | None,
     ) -> None:
         if llm.tokenizer is None:
             raise KvfoldError(f"{options.model} has no tokenizer, so it cannot read text")
         self.conversation = conversation
         self._llm, self._tokenizer, self._context = llm, llm.tokenizer, llm.engine.usable_context
         self._options, self._sampling, self._path = options, sampling, path
+        self._think, self._thinking_budget, self._read = think, thinking_budget, read
         self._check_room(conversation, 1, "a message")  # which also finds a bad template before anything is typed
 
     def greet(self) -> None:
@@ -69,6 +82,8 @@ class Session:
             self._add(_path_in(rest))
         elif command == "/save" and "\n" not in line:
             self._save(_path_in(rest))
+        elif command == "/think" and "\n" not in line:
+            self._set_thinking(rest.strip().lower())
         else:
             self._ask(line)
 
@@ -79,7 +94,7 @@ class Session:
             kept = counted(left, "turn") + " and the documents" * bool(conversation.documents)
             note(f"[context full: dropped the oldest {counted(gone, 'turn')}, kept {kept}]")
         with with_shares(_documents(conversation), self._tokenizer):
-            stream = self._llm.chat(conversation.messages(text), stream=True, **self._sampling.arguments())
+            stream = start_reply(self._llm, self._chat(conversation.messages(text)), self._sampling)
         shown: list[str] = []
         reply = None
         try:
@@ -88,6 +103,21 @@ class Session:
             if reply is not None or any(shown):  # a reply that was stopped keeps what it had said
                 conversation.turns.append(Turn(text, "".join(shown)))
         note(closing_line(reply, self._llm))
+        if reason := why_no_answer(reply, self._llm, self._sampling):
+            note(f"[{reason}]")
+
+    def _set_thinking(self, word: str) -> None:
+        from kvfold.chat.thinking import EFFORTS
+
+        thinks = self._llm.engine.chats.thinks
+        choices: dict[str, bool | str] = {"": not thinks(self._think), "on": True, "off": False}
+        if (think := (choices | {effort: effort for effort in EFFORTS}).get(word)) is None:
+            raise KvfoldError(f"/think takes on, off or an effort ({', '.join(EFFORTS[1:])}), not {word!r:.40}")
+        if not thinks(True):
+            note(f"[{self._options.model} is not a thinking model]")
+            return
+        self._think = think
+        note(f"[thinking is {'on' if thinks(think) else 'off'}{f', with {think} effort' * (think in EFFORTS[1:])}]")
 
     def _add(self, source: str) -> None:
         if source in ("", "-"):
@@ -106,12 +136,26 @@ class Session:
     def _save(self, name: str) -> None:
         path = Path(os.path.expanduser(name)) if name else self._path
         path = path or Path(f"chat-{datetime.now():%Y%m%d-%H%M%S}.json")
-        options = asdict(self._options)
+        earlier, now = chat_at(path), self.conversation
+        is_own = earlier is None or (now.continues(earlier) and (earlier.system == now.system or path == self._path))
+        if not is_own and not self._may_replace(path):
+            note("[not saved]")
+            return
+        options = asdict(self._options) | {"thinking_budget": self._thinking_budget}
+        options["effort" if isinstance(self._think, str) else "think"] = self._think
+        options["no_kv_dir"] = self._options.no_kv_dir or None
+        options["kv_dir"] = self._options.kv_dir and os.path.abspath(self._options.kv_dir)
         if os.path.exists(model := os.path.expanduser(self._options.model)):  # it may be resumed from another folder
             options["model"] = os.path.abspath(model)
         save_chat(path, self.conversation, options)
         self._path = path
         note(f"[saved; to go on later: kvfold chat --resume {shlex.quote(str(path))}]")
+
+    def _may_replace(self, path: Path) -> bool:
+        if self._read is None:
+            raise KvfoldError(File(path), " holds a different chat: remove it first, or choose another name")
+        note(f"{path} holds a different chat. Replace it? [y/N]")
+        return (self._read("") or "").strip().lower() in ("y", "yes")
 
     def _check_room(self, conversation: Conversation, room: int, subject: str) -> int:
         """The tokens of what is never dropped, which must leave this much `room`."""
@@ -121,11 +165,13 @@ class Session:
                 raise ContextLengthError(f"there is no room for {subject} in a context of {self._context:,} tokens")
         return tokens
 
-    def _count(self, messages: Messages) -> int:
-        from kvfold.chat.request import Chat
+    def _chat(self, messages: Messages) -> Chat:
+        began = self.conversation.began
+        return Chat(messages=messages, think=self._think, thinking_budget=self._thinking_budget, now=began)
 
+    def _count(self, messages: Messages) -> int:
         try:
-            return len(self._llm.engine.chats.encode(Chat(messages=messages)))
+            return len(self._llm.engine.chats.encode(self._chat(messages)))
         except ContextLengthError:  # far too long to be worth counting
             return self._context + 1
 
