@@ -9,12 +9,14 @@ applications:
   - name: kvfold
     route_prefix: /
     import_path: kvfold.server.replicas:application
-    args:  # the options of kvfold.LLM, and cors_origins and max_requests
+    args:  # the options of kvfold.LLM, and the server's: see docs/deployment.md
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       kv: int8
       kv_memory: 2GB  # for each replica
       # kv_dir: /mnt/shared/kvfold  # lets any replica pick up another's prefixes
       max_requests: 256
+      # allowed_hosts: [llm.example.com]  # the names that a proxy in front passes on
+      # think: false  # this and thinking_budget are for requests that don't say
     deployments:
       - name: Replica
         num_replicas: 2

@@ -1,17 +1,18 @@
 import json
 
 from kvfold.server.apis import ChatRequest, CompletionRequest
+from kvfold.server.options import ServerOptions
 from kvfold.server.replicas import affinity
 from kvfold.server.replicas.affinity import Affinity, prefix_marks
 
 
 def chat(*texts, **fields):
     messages = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
-    return prefix_marks(ChatRequest.parse(json.dumps({"messages": messages, **fields}).encode()).job())
+    return prefix_marks(ChatRequest.parse(json.dumps({"messages": messages, **fields}).encode()).job(ServerOptions()))
 
 
 def plain(prompt):
-    return prefix_marks(CompletionRequest.parse(json.dumps({"prompt": prompt}).encode()).job())
+    return prefix_marks(CompletionRequest.parse(json.dumps({"prompt": prompt}).encode()).job(ServerOptions()))
 
 
 def test_marks_agree_as_far_as_prompts_do():

@@ -42,7 +42,7 @@ def send(service, method="POST", path="/v1/completions", **request):
             if "body" in message:
                 service.writes.release()
 
-        await create_app(service, ServerOptions())(scope, receive, counted)
+        await create_app(service, ServerOptions(allowed_hosts=["*"]))(scope, receive, counted)
 
     async def run():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
@@ -135,7 +135,18 @@ def test_health_fails_with_no_engine():
     assert [send(Service(), "GET", path).status_code for path in ("/", "/health", "/metrics")] == [503, 503, 200]
 
 
-@pytest.mark.parametrize("options", [{"api_key": ""}, {"cors_origins": "*"}, {"max_requests": 0}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"api_key": ""},
+        {"cors_origins": "*"},
+        {"max_requests": 0},
+        {"allowed_hosts": "a"},
+        {"allowed_hosts": ["https://a"]},
+        {"think": "no"},
+        {"thinking_budget": -1},
+    ],
+)
 def test_bad_options(options):
     with pytest.raises(KvfoldError):
         ServerOptions(**options)

@@ -60,7 +60,7 @@ def deployed(model, tmp_path_factory):
         port = free.getsockname()[1]
     config = yaml.safe_load((ROOT / "examples/ray_serve.yaml").read_text())
     config["http_options"]["port"] = port
-    config["applications"][0]["args"]["model"] = str(model)
+    config["applications"][0]["args"] |= {"model": str(model), "think": True}
     config["applications"][0]["deployments"][0] |= {"num_replicas": 1, "ray_actor_options": {"num_cpus": 1}}
     command, environment = [sys.executable, "-c", DEPLOY], os.environ | PATIENT_RAY
     environment |= {"HOME": str(home), "KVFOLD_API_KEY": KEY}
@@ -91,6 +91,7 @@ def test_the_example_config_streams_and_keeps_the_key_and_the_limits(deployed):
         deployed.client.with_options(api_key="wrong").models.list()
     assert deployed.http.post("/v1/completions", content=b" " * (limits.MAX_BODY_BYTES + 1)).status_code == 413
     assert deployed.http.post("/v1/completions", json={"prompt": ""}).status_code == 400
+    assert deployed.http.get("/health", headers={"Host": "other.example"}).status_code == 403
     assert deployed.http.get("/").json()["base_urls"]["openai"] == f"http://127.0.0.1:{deployed.port}/v1"
 
 
@@ -123,6 +124,7 @@ def test_joining_a_cluster_and_leaving_it_as_it_was(deployed, model, tmp_path):
         ({"model": "m", "threads": 2}, "num_cpus"),
         ({"model": "m", "api_key": "k"}, "KVFOLD_API_KEY"),
         ({"model": "m", "max_requests": 0}, "max_requests"),
+        ({"model": "m", "thinking_budget": -1}, "thinking_budget"),
         ({"model": "m", "device": "cuda:1"}, "cuda:1"),
     ],
 )

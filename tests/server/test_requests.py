@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from kvfold.server import limits
 from kvfold.server.apis import ROUTES, ChatRequest, CompletionRequest, MessagesRequest, ResponsesRequest
 from kvfold.server.errors import ApiError
+from kvfold.server.options import ServerOptions
 
 CHAT = {"messages": [{"role": "user", "content": "你好\r\n"}]}
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -17,7 +18,7 @@ def nested(depth):
 
 
 def parse(schema, fields):
-    return schema.parse(json.dumps(fields).encode()).job()
+    return schema.parse(json.dumps(fields).encode()).job(ServerOptions())
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,8 @@ def parse(schema, fields):
         ({"temperature": "1"}, "temperature"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"n": True}, "n"),
+        ({"think": 1}, "think"),
+        ({"thinking_budget": -1}, "thinking_budget"),
         ({"stop": ["a"] * 17}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"audio": {"voice": "a"}}, "audio"),
@@ -75,14 +78,13 @@ def test_fields_that_ask_for_nothing_are_ignored():
 
 def test_a_body_as_an_editor_saves_it():
     saved = json.dumps(CHAT, indent=1, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
-    assert ChatRequest.parse(saved).job() == parse(ChatRequest, CHAT)
+    assert ChatRequest.parse(saved).job(ServerOptions()) == parse(ChatRequest, CHAT)
 
 
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         (json.dumps(CHAT, ensure_ascii=False).encode("gbk"), "UTF-8"),
-        (b'{"messages": "\\ud800"}', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
         (b"[]", "object"),
         (json.dumps(CHAT | {"x": nested(64)}).encode(), "64 levels"),
@@ -100,6 +102,7 @@ def test_a_body_that_cannot_be_read(body, cause):
         (ResponsesRequest, {"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
         (ResponsesRequest, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         (ResponsesRequest, {"input": []}, "empty"),
+        (ResponsesRequest, {"tools": [{"type": "function", "name": "f"}] * 2}, "same name"),
         (ResponsesRequest, {"background": True}, "background"),
         (ResponsesRequest, {"tools": [{"type": "local_shell"}]}, "local_shell"),
         (ResponsesRequest, {"tool_choice": {"type": "function", "name": "g"}}, "'g'"),
@@ -113,27 +116,11 @@ def test_the_other_apis_name_the_cause(schema, fields, cause):
         parse(schema, CHAT | {"input": "a"} | fields)
 
 
-@pytest.mark.parametrize(
-    ("schema", "fields", "effort", "thinks"),
-    [
-        (ChatRequest, {"reasoning_effort": "low"}, "low", True),
-        (ChatRequest, {"reasoning_effort": "none"}, "none", False),
-        (ChatRequest, {"enable_thinking": False}, None, False),
-        (ChatRequest, {}, None, None),
-        (ResponsesRequest, {"reasoning": {"effort": "high"}}, "high", True),
-        (MessagesRequest, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, "low", True),
-        (MessagesRequest, {}, None, False),
-    ],
-)
-def test_how_much_to_think_reaches_the_template(schema, fields, effort, thinks):
-    (chat,) = parse(schema, CHAT | {"input": "a"} | fields).prompts
-    assert (chat.variables.get("reasoning_effort"), chat.variables.get("enable_thinking")) == (effort, thinks)
-
-
 WORDS = st.sampled_from(
     [
         *("type", "function", "name", "text", "role", "user", "assistant", "content", "tool_calls", "arguments"),
         *("tool_use", "tool_result", "function_call", "namespace", "custom", "tools", "format", "json_schema"),
+        *("document", "source", "configuration_update", "tool_search_output", "add", "reference", "definition"),
     ]
 )
 VALUES = st.recursive(

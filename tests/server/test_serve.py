@@ -61,6 +61,7 @@ def server(replicas, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     arguments = ["--model", model, "--threads", 1, "--kv-dir", folder / "pages", "--kv-memory", "24MB"]
     arguments += ["--max-requests", MAX_REQUESTS, "--cors-origin", ORIGIN, *(["--replicas", 2] if replicas else [])]
+    arguments += ["--allowed-host", "proxy.example", "--thinking-budget", 400]
     server = ServerProcess(folder, *arguments, home=folder, prelude=RAY_PRELUDE if replicas else PRELUDE)
     server.kv_dir = folder / "pages"
     yield server
@@ -464,6 +465,16 @@ def test_the_api_key(server):
             server.http.get(path, headers={"Authorization": header}).status_code for path in ("/metrics", "/health")
         ]
         assert statuses == [401, 200]
+
+
+def test_the_flag_names_the_only_other_host(server):
+    statuses = [server.http.get("/", headers={"Host": f"{name}.example"}).status_code for name in ("proxy", "other")]
+    assert statuses == [200, 403]
+
+
+def test_the_flag_is_the_default_budget_of_a_thought(server, llm):
+    fields = {"cue": "<think>\n", "max_tokens": 4000, "logit_bias": {str(llm.tokenizer.encode("~")[0]): 100}}
+    assert chat(server, stop="~", **fields).choices[0].message.reasoning_content.count("~") == 400
 
 
 def test_cors_is_for_the_origins_asked_for(server):

@@ -12,6 +12,8 @@ from kvfold.chat.parser import joined
 from kvfold.server import inbox
 from kvfold.server.apis import ChatRequest, CompletionRequest
 from kvfold.server.errors import Failure
+from kvfold.server.json_text import encode_body
+from kvfold.server.options import ServerOptions
 from kvfold.server.service import Delta, Job
 from kvfold.server.worker import Worker
 from tests.server.process import wait_until
@@ -28,10 +30,17 @@ def ask(llm, **fields):
     request = (ChatRequest if "messages" in fields else CompletionRequest).parse(json.dumps(fields).encode())
 
     async def collect():
-        return [event async for events in Worker(llm, "model").generate(request.job()) for event in events]
+        return [
+            event async for events in Worker(llm, "model").generate(request.job(ServerOptions())) for event in events
+        ]
 
     first, *deltas = asyncio.run(collect())
-    return first if isinstance(first, Failure) else request.answer(first).whole(deltas)["choices"][0]
+    if isinstance(last := [first, *deltas][-1], Failure):
+        return last
+    answer = request.answer(first)
+    for delta in deltas:
+        answer.keep(delta)
+    return json.loads(encode_body(answer.whole()))["choices"][0]
 
 
 def check_forced_call(llm):

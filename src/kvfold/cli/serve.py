@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kvfold.cli.options import LlmOptions
+from kvfold.cli.options import LlmOptions, Thinking
 from kvfold.cli.terminal import progress_bars
 from kvfold.extras import needs_extra
 from kvfold.server.options import API_KEY_VARIABLE, ServerOptions
@@ -12,6 +12,7 @@ from kvfold.server.options import API_KEY_VARIABLE, ServerOptions
 
 def serve(
     options: LlmOptions,
+    thinking: Thinking,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is every interface.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -19,6 +20,9 @@ def serve(
     ] = None,
     cors_origin: Annotated[
         list[str] | None, Option(metavar="ORIGIN", help="Let this site's pages call the server. Repeat for more.")
+    ] = None,
+    allowed_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also answer to this name, such as a proxy's. Repeat for more.")
     ] = None,
     max_requests: Annotated[
         int, Option(metavar="N", min=1, help="Requests running or waiting; more get a 429.")
@@ -31,7 +35,14 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
-    server = ServerOptions(api_key=api_key, cors_origins=cors_origin or (), max_requests=max_requests)
+    server = ServerOptions(
+        api_key=api_key,
+        cors_origins=cors_origin or (),
+        allowed_hosts=allowed_host or (),
+        max_requests=max_requests,
+        think=thinking.think,
+        thinking_budget=thinking.thinking_budget,
+    )
     on_ray = replicas is not None or ray_address is not None
     with needs_extra("ray" if on_ray else "serve"):
         from kvfold.server.run import run_server, run_worker

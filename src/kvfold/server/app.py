@@ -13,7 +13,7 @@ from kvfold import __version__
 from kvfold.server.apis import ROUTES
 from kvfold.server.errors import ApiError, Failure, explain, route_of
 from kvfold.server.exchange import Exchange
-from kvfold.server.guard import Guard
+from kvfold.server.guard import Guard, HostGuard
 from kvfold.server.ledger import Ledger
 from kvfold.server.metrics import CONTENT_TYPE, Metrics
 from kvfold.server.options import ServerOptions
@@ -68,9 +68,10 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     @app.get("/v1/models/{name:path}")
     async def model() -> dict[str, Any]:
         worker = (await live_workers())[0]
-        lengths = dict.fromkeys(("context_length", "max_model_len"), worker.max_context)  # clients read one or other
+        lengths = dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), worker.max_context)
         openai = {"object": "model", "created": int(created.timestamp()), "owned_by": "kvfold"}
         anthropic = {"type": "model", "created_at": created.isoformat(), "display_name": worker.model}
+        anthropic |= {"lifecycle": "active"}
         return {"id": worker.model, **openai, **anthropic, **lengths}
 
     @app.exception_handler(HTTPException)
@@ -85,7 +86,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     async def failed(request: Request, error: Exception) -> Response:
         return explain(error).response(request.scope)
 
-    generation = _Generation(service, metrics, options.max_requests)
+    generation = _Generation(service, metrics, options)
     for path in ROUTES:
         app.router.add_route(path, generation, methods=["POST"])  # type: ignore[arg-type]  # an ASGI app is allowed
     app.add_middleware(Guard, options=options)
@@ -93,6 +94,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=options.cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
+    app.add_middleware(HostGuard, options=options)
     app.add_middleware(Ledger, metrics=metrics)
     return app
 
@@ -100,17 +102,18 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
 class _Generation:
     """Admits the requests of all generation routes."""
 
-    def __init__(self, service: Service, metrics: Metrics, max_requests: int) -> None:
-        self._service, self._metrics, self._max_requests = service, metrics, max_requests
+    def __init__(self, service: Service, metrics: Metrics, options: ServerOptions) -> None:
+        self._service, self._metrics, self._options = service, metrics, options
         self._active = 0
         metrics.active.set_function(lambda: self._active)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._active >= self._max_requests:
+        if self._active >= self._options.max_requests:
             message = f"the queue is full, with {self._active} requests running or waiting"
             return await Failure(message, 429, code="queue_full").response(scope)(scope, receive, send)
         self._active += 1
         try:
-            return await Exchange(self._service, self._metrics, scope, receive, send).run(ROUTES[route_of(scope)])
+            exchange = Exchange(self._service, self._metrics, scope, receive, send)
+            return await exchange.run(ROUTES[route_of(scope)], self._options)
         finally:
             self._active -= 1

@@ -9,7 +9,7 @@ from kvfold.engine.results import Chunk, TokenLogprob
 from kvfold.models import Tokenizer
 from kvfold.server.service import BATCH_SIZE, Delta, Event, ScoredToken
 
-LEAST_LOGPROB = -9999.0  # JSON has no -inf
+LEAST_LOGPROB = -9999.0  # JSON has no -inf or NaN; `max` gives this for both, if it comes first
 _PROMPT_SCORES = 64  # in one delta
 
 
@@ -55,8 +55,8 @@ class DeltaWriter:
     def _scored(self, scored: TokenLogprob) -> ScoredToken:
         token = self._bytes(scored.token_id)
         shown = token if self._tokenizer and scored.token_id not in self._tokenizer.special_ids else b""
-        top = [(self._bytes(id), max(logprob, LEAST_LOGPROB)) for id, logprob in scored.top.items()]
-        return ScoredToken(token, shown, max(scored.logprob, LEAST_LOGPROB), top)
+        top = [(self._bytes(id), max(LEAST_LOGPROB, logprob)) for id, logprob in scored.top.items()]
+        return ScoredToken(token, shown, max(LEAST_LOGPROB, scored.logprob), top)
 
     def _bytes(self, token: int) -> bytes:
         known = self._tokenizer.token_bytes if self._tokenizer else ()

@@ -3,17 +3,19 @@
 import asyncio
 import time
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvfold.server.apis.base import Answer, ApiRequest
 from kvfold.server.errors import CLIENT_LEFT, OUTCOME, Failure, Outcome, explain
+from kvfold.server.json_text import encode_body
 from kvfold.server.limits import read_body
 from kvfold.server.metrics import Metrics
-from kvfold.server.service import Accepted, Delta, Job, Service
+from kvfold.server.options import ServerOptions
+from kvfold.server.service import Accepted, Job, Service
 
 KEEP_ALIVE_SECONDS = 5.0
 FAREWELL_SECONDS = 1.0
@@ -35,12 +37,13 @@ class Exchange:
         self._streaming = self._ended = False
         self._answer: Answer | None = None
 
-    async def run(self, schema: type[ApiRequest]) -> None:
+    async def run(self, schema: type[ApiRequest], options: ServerOptions) -> None:
         outcome: Outcome = self._scope[OUTCOME]
         try:
             body = await read_body(Request(self._scope, self._receive))
             request = await asyncio.to_thread(schema.parse, body)
-            if failure := await self._while_connected(request, await asyncio.to_thread(request.job)):
+            job = replace(await asyncio.to_thread(request.job, options), body_bytes=len(body))
+            if failure := await self._while_connected(request, job):
                 await self._fail(failure)
         except ClientDisconnect:
             outcome.status = CLIENT_LEFT
@@ -81,7 +84,6 @@ class Exchange:
             pass
 
     async def _respond(self, request: ApiRequest, job: Job) -> Failure | None:
-        deltas: list[Delta] = []
         waiting = True
         async with aclosing(self._service.generate(job)) as batches:
             async for events in batches:
@@ -101,19 +103,19 @@ class Exchange:
                     if job.stream:
                         chunks.append(self._answer.chunks(event))
                     else:
-                        deltas.append(event)
+                        self._answer.keep(event)
                 if job.stream:
                     await self._write(b"".join(chunks))
-        await self._finish(job, deltas)
+        await self._finish(job)
         return None
 
-    async def _finish(self, job: Job, deltas: list[Delta]) -> None:
+    async def _finish(self, job: Job) -> None:
         answer = self._answer
         assert answer is not None
         if job.stream:
             await self._write(answer.closing(), last=True)
         else:
-            body = await asyncio.to_thread(lambda: _json(answer.whole(deltas)))  # long, with a prompt's logprobs
+            body = await asyncio.to_thread(lambda: encode_body(answer.whole()))
             await Response(body, media_type="application/json")(self._scope, self._receive, self._send)
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
@@ -124,12 +126,3 @@ class Exchange:
             self._ended = last
             self._last_sent = time.monotonic()
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-
-
-def _json(value: object, depth: int = 5) -> bytes:
-    """`to_json` keeps the GIL, and with it the event loop, so it is given one token's logprobs at a time."""
-    if depth and isinstance(value, dict):
-        return b"{%b}" % b",".join(to_json(name) + b":" + _json(item, depth - 1) for name, item in value.items())
-    if depth and isinstance(value, list):
-        return b"[%b]" % b",".join(_json(item, depth - 1) for item in value)
-    return to_json(value)

@@ -7,7 +7,31 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvfold.server.errors import Failure, route_of
+from kvfold.server.hosts import ANY_HOST, cannot_be_rebound, host_name, is_address, is_loopback
 from kvfold.server.options import ServerOptions
+
+
+class HostGuard:
+    """Middleware that refuses a request for some other name, if it came over loopback or any hosts are listed."""
+
+    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+        self._app = app
+        self._any = ANY_HOST in options.allowed_hosts
+        self._names = {name for name in map(host_name, options.allowed_hosts) if name}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = self._refusal(scope) if scope["type"] == "http" else None
+        await (failure.response(scope) if failure else self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> Failure | None:
+        own = (scope.get("server") or ("",))[0]  # the address that the client connected to
+        if self._any or (is_address(own) and not is_loopback(own) and not self._names):
+            return None
+        for host in Headers(scope=scope).getlist("host"):
+            if (name := host_name(host)) is None or not (name in self._names or cannot_be_rebound(name)):
+                message = f"this server does not answer to the host {host[:200]!a}: see --allowed-host"
+                return Failure(message, 403, code="host_not_allowed")
+        return None
 
 
 class Guard:

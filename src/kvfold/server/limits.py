@@ -8,6 +8,7 @@ from pydantic_core import from_json
 from starlette.requests import Request
 
 from kvfold.server.errors import ApiError
+from kvfold.server.json_text import mend_surrogates
 
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_SECONDS = 60
@@ -39,10 +40,10 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse_object(data: bytes | str, what: str) -> dict[str, Any]:
-    """A JSON object of bounded depth, with no NaN and no lone surrogate in it."""
+def parse_object(data: bytes, what: str) -> dict[str, Any]:
+    """A JSON object of bounded depth, with no NaN in it. A lone surrogate becomes U+FFFD."""
     try:
-        value = from_json(data.removeprefix(codecs.BOM_UTF8) if isinstance(data, bytes) else data, allow_inf_nan=False)
+        value = from_json(mend_surrogates(data.removeprefix(codecs.BOM_UTF8)), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"{what} is not valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):

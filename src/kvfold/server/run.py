@@ -1,13 +1,13 @@
 """The server's process: its socket, its workers and its signals."""
 
 import gc
-import ipaddress
 import logging
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import uvicorn
@@ -15,6 +15,7 @@ import uvicorn
 from kvfold.errors import KvfoldError
 from kvfold.server.app import create_app
 from kvfold.server.errors import logger
+from kvfold.server.hosts import ANY_HOST, host_name, is_loopback
 from kvfold.server.options import DRAIN_SECONDS, ServerOptions
 from kvfold.server.service import Service
 
@@ -47,7 +48,7 @@ def run_server(workers: AbstractContextManager[Service], options: ServerOptions,
             logger.warning("warning: other machines can reach this server, and it has no --api-key")
         logger.info("serving on http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
         config = uvicorn.Config(
-            create_app(service, options),
+            create_app(service, replace(options, allowed_hosts=_hosts(options, host, address))),
             log_config=None,
             access_log=False,
             ws="none",
@@ -59,11 +60,11 @@ def run_server(workers: AbstractContextManager[Service], options: ServerOptions,
         uvicorn.Server(config).run([listener])
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _hosts(options: ServerOptions, host: str, address: str) -> list[str]:
+    """A server that other machines can reach has names that it cannot know, so it takes any unless some are listed."""
+    if not is_loopback(address) and not options.allowed_hosts:
+        return [ANY_HOST]
+    return [*options.allowed_hosts, *filter(host_name, [host])]
 
 
 def _listen(host: str, port: int) -> socket.socket:

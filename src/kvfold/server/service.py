@@ -23,6 +23,8 @@ class Job:
     n: int = 1  # choices for each prompt
     echo: bool = False  # a choice starts with its prompt
     count_only: bool = False  # `Accepted` is the only event
+    truncate: bool = False  # a chat that is too long loses its oldest turns
+    body_bytes: int = 0  # of the request, as a measure of the work of preparing it
 
 
 @dataclass(frozen=True, slots=True)

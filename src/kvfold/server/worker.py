@@ -15,12 +15,16 @@ from kvfold.server.deltas import Choice, DeltaWriter, in_batches
 from kvfold.server.errors import explain
 from kvfold.server.inbox import Inbox
 from kvfold.server.service import Accepted, Delta, Event, Job, Prompt, Status
+from kvfold.server.truncation import truncated
+
+LONG_BYTES = 128 << 10  # a body of this size takes about a tenth of a second to tokenize
 
 
 class Worker:
     def __init__(self, llm: LLM, model: str, *, replica: str = "0") -> None:
         self._llm, self._model, self._replica = llm, model, replica
-        self._threads = ThreadPoolExecutor(4, "kvfold-prepare")  # its own, so that slow ones cannot delay a refusal
+        # With threads of its own, a refusal never waits for them, and a short request never waits for long ones.
+        self._short, self._long = ThreadPoolExecutor(4, "kvfold-prepare"), ThreadPoolExecutor(2, "kvfold-prepare-long")
         llm.engine.start()
 
     async def status(self) -> list[Status]:
@@ -29,11 +33,12 @@ class Worker:
     async def generate(self, job: Job) -> AsyncGenerator[list[Event]]:
         engine = self._llm.engine
         inbox = Inbox(engine, eager=job.stream)
+        threads = self._long if job.body_bytes > LONG_BYTES else self._short
         try:
             if job.count_only:
-                yield [Accepted(self._model, await asyncio.wrap_future(self._threads.submit(self._count, job)))]
+                yield [Accepted(self._model, await asyncio.wrap_future(threads.submit(self._count, job)))]
                 return
-            choices, inbox.sequences = await asyncio.wrap_future(self._threads.submit(self._prepare, job, inbox))
+            choices, inbox.sequences = await asyncio.wrap_future(threads.submit(self._prepare, job, inbox))
             engine.submit(inbox.sequences)
             yield [Accepted(self._model, sum(len(choice.prompt) for choice in choices if choice.sample == 0))]
             writers = [DeltaWriter(index, choice, self._llm.tokenizer) for index, choice in enumerate(choices)]
@@ -59,7 +64,7 @@ class Worker:
         choices: list[Choice] = []
         sequences = []
         for given in job.prompts:
-            prompt = self._encode(given, ignore_eos=job.options["ignore_eos"])
+            prompt = self._encode(given, job)
             for sample in range(job.n):
                 listener = partial(inbox.put, len(choices))
                 sequences.append(self._llm.engine.request(prompt, job.options, listener=listener, sample=sample))
@@ -67,10 +72,13 @@ class Worker:
                 choices.append(Choice(ids, sample, self._text(given, ids) if job.echo else ""))
         return choices, sequences
 
-    def _encode(self, prompt: Prompt, *, ignore_eos: bool) -> ChatPrompt | list[int]:
-        if isinstance(prompt, Chat):
-            return self._llm.engine.chats.prompt(prompt, ignore_eos=ignore_eos)
-        return self._llm.engine.encoder.text(prompt) if isinstance(prompt, str) else prompt
+    def _encode(self, prompt: Prompt, job: Job) -> ChatPrompt | list[int]:
+        engine = self._llm.engine
+        if not isinstance(prompt, Chat):
+            return engine.encoder.text(prompt) if isinstance(prompt, str) else prompt
+        if job.truncate:
+            prompt = truncated(prompt, engine.chats.encode, engine.usable_context, job.options["max_tokens"])
+        return engine.chats.prompt(prompt, ignore_eos=job.options["ignore_eos"])
 
     def _text(self, prompt: Prompt, ids: list[int]) -> str:
         return prompt if isinstance(prompt, str) else self._llm.tokenizer.decode(ids) if self._llm.tokenizer else ""

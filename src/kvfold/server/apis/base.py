@@ -7,15 +7,18 @@ unset.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import to_json
 
 from kvfold.chat.request import Chat, Json, Tool
 from kvfold.server import limits
 from kvfold.server.errors import ApiError, Failure
+from kvfold.server.json_text import encode, mend_surrogates
+from kvfold.server.options import ServerOptions
 from kvfold.server.service import Accepted, Delta, Job
+
+_Value = TypeVar("_Value")
 
 _RESERVED = {"self", "messages", "tools", "chat_template", "add_generation_prompt"}
 
@@ -33,13 +36,14 @@ def joined_text(content: Any, kinds: Sequence[str] = ("text",)) -> Any:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in (*kinds, "refusal"):
             raise ValueError(f"only text parts are supported, not {kind!r:.40}")
-        if not isinstance(text := part.get(field := "refusal" if kind == "refusal" else "text"), str):
+        if not isinstance(text := part.get(field := kind if kind in ("refusal", "encrypted_content") else "text"), str):
             raise ValueError(f"a {kind} part needs a string in {field!r}")
         texts.append(text)
     return "\n".join(texts)
 
 
 Text = Annotated[str, BeforeValidator(lambda content: joined_text(content))]
+Budget = Annotated[int, Field(ge=0, lt=2**63)]  # of a thought, in tokens
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]],
@@ -88,8 +92,8 @@ class ApiRequest(Body):
             raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param=param) from None
 
     @abstractmethod
-    def job(self) -> Job:
-        """Also refuses fields that are valid alone but not together."""
+    def job(self, server: ServerOptions) -> Job:
+        """`server` has the defaults. Also refuses fields that are valid alone but not together."""
 
     @abstractmethod
     def answer(self, accepted: Accepted) -> "Answer": ...
@@ -105,7 +109,7 @@ class ApiRequest(Body):
 
 
 class Answer(ABC):
-    """One request's response. Give it each delta once: through `chunks` to stream, or all together through `whole`."""
+    """One request's response. Give it each delta once: through `chunks` to stream, or else through `keep`."""
 
     def __init__(self, accepted: Accepted) -> None:
         self.prompt_tokens, self.cached_tokens, self.completion_tokens = accepted.prompt_tokens, 0, 0
@@ -115,7 +119,11 @@ class Answer(ABC):
         self.completion_tokens += delta.new_tokens
 
     @abstractmethod
-    def whole(self, deltas: list[Delta]) -> Json: ...
+    def keep(self, delta: Delta) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The response to all that was kept, for `json_text.encode_body`."""
 
     @abstractmethod
     def opening(self) -> bytes:
@@ -137,7 +145,7 @@ class Answer(ABC):
 def event(data: Json, *, named: bool = False) -> bytes:
     name = f"event: {data['type']}\n".encode() if named else b""
     # Escaped to ASCII, because some clients split lines at U+2028 and its kin.
-    return name + b"data: " + to_json(data, ensure_ascii=True) + b"\n\n"
+    return name + b"data: " + encode(data, only_ascii=True) + b"\n\n"
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, *, strict: bool) -> Tool:
@@ -147,17 +155,26 @@ def function_tool(name: str, description: str | None, parameters: Json | None, *
 
 
 def call_message(id: str | None, name: str, arguments: Any) -> Json:
+    if isinstance(arguments, str):  # JSON inside JSON, with escapes of its own
+        arguments = mend_surrogates(arguments.encode()).decode()
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def template_variables(given: Json, effort: str | None, thinking: bool | None) -> Json:
-    """Templates switch thought by three names. One that knows none of them is unchanged."""
+def template_variables(given: Json) -> Json:
     if reserved := _RESERVED & given.keys():
         raise ApiError(f"chat_template_kwargs cannot set {min(reserved)!r}", param="chat_template_kwargs")
-    if effort is not None and thinking is None:
-        thinking = effort != "none"
-    variables = {"reasoning_effort": effort, "enable_thinking": thinking, "thinking": thinking}
-    return {name: value for name, value in variables.items() if value is not None} | given
+    return given
+
+
+def how_to_think(switch: bool | None, effort: str | None, default: bool | None) -> bool | str | None:
+    """`Chat.think`, from a request's switch, which wins, its effort, and the server's default."""
+    if switch is None:
+        return effort or default
+    return effort if switch and effort and effort != "none" else switch
+
+
+def first_given(*values: _Value | None) -> _Value | None:
+    return next((value for value in values if value is not None), None)
 
 
 def checked(chat: Chat) -> Chat:

@@ -4,10 +4,14 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic_core import from_json
 
 from kvfold.chat.parser import new_id
 from kvfold.chat.request import Json
 from kvfold.server.apis.base import Answer, event
+from kvfold.server.json_text import mend_surrogates
 from kvfold.server.service import Accepted, Delta
 
 
@@ -23,6 +27,15 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+    def arguments(self, *, cut_strings: bool = False) -> Json:
+        """A call's arguments, as far as they can be read. `cut_strings` keeps a string that has no end."""
+        partial: Literal["trailing-strings", "on"] = "trailing-strings" if cut_strings else "on"
+        try:
+            read = from_json(mend_surrogates(self.text.encode()), allow_partial=partial)
+        except ValueError:
+            return {}
+        return read if isinstance(read, dict) else {}
 
 
 class BlocksAnswer(Answer):
@@ -45,9 +58,10 @@ class BlocksAnswer(Answer):
     def chunks(self, delta: Delta) -> bytes:
         return self._send(self._events(delta))
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        for delta in deltas:
-            deque(self._events(delta), maxlen=0)
+    def keep(self, delta: Delta) -> None:
+        deque(self._events(delta), maxlen=0)
+
+    def whole(self) -> Json:
         return self._body()
 
     def _events(self, delta: Delta) -> Iterator[Json]:

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from kvfold.chat.parser import joined, new_id
 from kvfold.chat.request import Chat, Json
 from kvfold.server import limits
-from kvfold.server.apis.base import Body, Text, ToolName, checked, event, function_tool, template_variables
+from kvfold.server.apis import base
+from kvfold.server.apis.base import Body, Budget, Text, ToolName, checked, event, first_given, function_tool
 from kvfold.server.apis.choices import ChoicesAnswer, ChoicesRequest, token_text
 from kvfold.server.errors import ApiError
+from kvfold.server.options import ServerOptions
 from kvfold.server.service import Accepted, Delta, Job
 
 
@@ -35,7 +37,9 @@ class Message(Body):
     function_call: None = None  # the form that `tool_calls` replaced; ignoring it would drop a turn
 
     def plain(self) -> Json:
-        return self.model_dump(exclude_none=True) | ({"role": "system"} if self.role == "developer" else {})
+        calls = [base.call_message(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        role = "system" if self.role == "developer" else self.role
+        return self.model_dump(exclude_none=True, exclude={"tool_calls"}) | {"role": role, "tool_calls": calls}
 
 
 class Function(Body):
@@ -104,6 +108,12 @@ class ResponseFormat(Body):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+def _switch_or_effort(think: Any) -> Any:
+    if not isinstance(think, bool | str):
+        raise ValueError('must be true, false or an effort such as "low"')
+    return think
+
+
 class ChatRequest(ChoicesRequest):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         "audio": (),
@@ -123,14 +133,19 @@ class ChatRequest(ChoicesRequest):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
+    think: Annotated[Any, AfterValidator(_switch_or_effort)] = None
+    thinking_budget: Budget | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field({})
 
-    def job(self) -> Job:
+    def job(self, server: ServerOptions) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
         choice, shape = self.tool_choice, self.response_format
         functions = [] if choice.type == "none" else [tool.function for tool in self.tools]
+        switch, effort = first_given(self.think, self.enable_thinking), self.reasoning_effort
+        if isinstance(switch, str):
+            switch, effort = None, switch
         chat = Chat(
             messages=[message.plain() for message in self.messages],
             tools=[function_tool(f.name, f.description, f.parameters, strict=f.strict) for f in functions],
@@ -139,7 +154,9 @@ class ChatRequest(ChoicesRequest):
             parallel=self.parallel_tool_calls and choice.type != "function",
             schema=shape.definition,
             strict=shape.json_schema is not None and shape.json_schema.strict,
-            variables=template_variables(self.chat_template_kwargs, self.reasoning_effort, self.enable_thinking),
+            variables=base.template_variables(self.chat_template_kwargs),
+            think=base.how_to_think(switch, effort, server.think),
+            thinking_budget=first_given(self.thinking_budget, server.thinking_budget),
             continued=self.continue_final_message,
         )
         options = self._sampling() | {"logprobs": self.top_logprobs if self.logprobs else None}

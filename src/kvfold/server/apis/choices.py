@@ -3,15 +3,18 @@
 import time
 import uuid
 from abc import abstractmethod
-from itertools import groupby
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import Field
 
+from kvfold.chat.parser import Piece
 from kvfold.chat.request import Json
 from kvfold.server import limits
 from kvfold.server.apis.base import Answer, ApiRequest, Body, Stops, event
 from kvfold.server.errors import Failure
+from kvfold.server.json_text import Encoded, encode
 from kvfold.server.service import Accepted, Delta
 
 
@@ -40,6 +43,21 @@ class ChoicesRequest(ApiRequest):
         }
 
 
+@dataclass
+class _Kept:
+    """A choice that is not streamed, so far.
+
+    Its logprobs are kept as JSON text. As objects there would be about a million for 20,000 tokens, and each full
+    garbage collection would stop the whole server while it walked them.
+    """
+
+    pieces: list[Piece] = field(default_factory=list)
+    scores: defaultdict[str, list[bytes]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # runs of each list's items
+    finish_reason: str | None = None
+
+
 class ChoicesAnswer(Answer):
     id_prefix: str
     whole_object: str
@@ -49,6 +67,7 @@ class ChoicesAnswer(Answer):
         super().__init__(accepted)
         self._request = request
         self._scored = scored
+        self._kept: defaultdict[int, _Kept] = defaultdict(_Kept)
         self._head = {"id": self.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": accepted.model}
 
     def opening(self) -> bytes:
@@ -68,13 +87,22 @@ class ChoicesAnswer(Answer):
     def failed(self, failure: Failure) -> bytes:
         return event(failure.openai_body())
 
-    def whole(self, deltas: list[Delta]) -> Json:
+    def keep(self, delta: Delta) -> None:
+        kept = self._kept[delta.index]
+        kept.pieces += delta.pieces
+        kept.finish_reason = delta.finish_reason
+        if self._scored:
+            for name, values in self._logprobs(delta).items():
+                if values:
+                    kept.scores[name].append(encode(values)[1:-1])
+
+    def whole(self) -> Json:
         choices = []
-        for index, group in groupby(sorted(deltas, key=lambda delta: delta.index), lambda delta: delta.index):
-            parts = list(group)
-            pieces = [piece for part in parts for piece in part.pieces]
-            logprobs = [token for part in parts for token in part.logprobs]
-            choices.append(self._choice(Delta(index, pieces, logprobs, 0, parts[-1].finish_reason)))
+        for index, kept in sorted(self._kept.items()):
+            choice = self._choice(Delta(index, kept.pieces, [], 0, kept.finish_reason))
+            for name, parts in kept.scores.items():
+                choice["logprobs"][name] = Encoded(b"[%b]" % b",".join(parts))
+            choices.append(choice)
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -90,7 +118,7 @@ class ChoicesAnswer(Answer):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
         }
 
     @abstractmethod

@@ -11,6 +11,7 @@ from kvfold.chat.request import Json
 from kvfold.server import limits
 from kvfold.server.apis.choices import ChoicesAnswer, ChoicesRequest, token_text
 from kvfold.server.errors import ApiError
+from kvfold.server.options import ServerOptions
 from kvfold.server.service import Accepted, Delta, Job, ScoredToken
 
 
@@ -31,7 +32,7 @@ class CompletionRequest(ChoicesRequest):
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
     best_of: int | None = None
 
-    def job(self) -> Job:
+    def job(self, server: ServerOptions) -> Job:
         if self.best_of not in (None, 1, self.n):
             raise ApiError("best_of is not supported", param="best_of", code="unsupported_parameter")
         if (choices := self.n * len(self.prompt)) > limits.MAX_CHOICES:

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -11,16 +12,18 @@ from kvfold.chat.parser import new_id
 from kvfold.chat.request import Chat, Json, Tool
 from kvfold.server import limits
 from kvfold.server.apis import base
-from kvfold.server.apis.base import ApiRequest, Body, Stops, ToolName
+from kvfold.server.apis.base import ApiRequest, Body, Budget, Stops, ToolName
 from kvfold.server.apis.blocks import Block, BlocksAnswer
-from kvfold.server.apis.messages_input import Contents, Message, text_of
+from kvfold.server.apis.messages_input import Message, System, instructions_of
 from kvfold.server.errors import ApiError, Failure
-from kvfold.server.service import Accepted, Delta, Job
+from kvfold.server.json_text import Encoded, mend_surrogates
+from kvfold.server.options import ServerOptions
+from kvfold.server.service import Accepted, Job
 
-# Claude Code's first system block changes with each request, and is meant for Anthropic's billing, not for the model.
-_BILLING = "x-anthropic-billing-header"
 # Only a cloud can run these, so the model is not told of them.
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset", "advisor")
+# This API does not think unless it is asked to. `Chat.think` of False would also cut short a model that has no switch.
+_UNASKED = {"enable_thinking": False, "thinking": False}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
@@ -44,7 +47,13 @@ class ToolChoice(Body):
 
 
 class Thinking(Body):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"] | None = None
+    budget_tokens: Budget | None = None
+
+    @property
+    def switch(self) -> bool | None:
+        """`between_tools` is Anthropic's name for no thinking, with only short notes between calls."""
+        return None if self.type is None else self.type in ("enabled", "adaptive")
 
 
 class Format(Body):
@@ -61,7 +70,7 @@ class MessagesRequest(ApiRequest):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"container": ()}
 
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
-    system: Contents = Field([])
+    system: System = Field([])
     max_tokens: int | None = Field(None, ge=0)
     stop_sequences: Stops = Field([])
     tools: list[ToolDefinition] = Field([], max_length=limits.MAX_TOOLS)
@@ -71,13 +80,13 @@ class MessagesRequest(ApiRequest):
     output_format: Format | None = None  # the older place of `output_config.format`
     chat_template_kwargs: Json = Field({})
 
-    def job(self) -> Job:
+    def job(self, server: ServerOptions) -> Job:
         choice, shape = self.tool_choice, self.output_config.format or self.output_format
-        system = text_of([block for block in self.system if not block.text.startswith(_BILLING)])
+        system = instructions_of(self.system)
         messages = [{"role": "system", "content": system}] if system else []
         messages += [plain for message in self.messages for plain in message.plain()]
         offered = [] if choice.type == "none" else self.tools
-        thinks = self.thinking.type != "disabled"
+        thinks = base.first_given(self.thinking.switch, server.think)
         chat = Chat(
             messages=messages,
             tools=[tool.plain() for tool in offered if not tool.type.startswith(_HOSTED)],
@@ -86,26 +95,29 @@ class MessagesRequest(ApiRequest):
             parallel=not choice.disable_parallel_tool_use and choice.type != "tool",
             schema=shape.definition if shape else None,
             strict=True,
-            variables=base.template_variables(self.chat_template_kwargs, self.output_config.effort, thinks),
+            variables=(_UNASKED if thinks is None else {}) | base.template_variables(self.chat_template_kwargs),
+            think=base.how_to_think(thinks, self.output_config.effort, None),
+            thinking_budget=base.first_given(self.thinking.budget_tokens, server.thinking_budget),
             continued=messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
         )
         return Job([base.checked(chat)], self._options(self.max_tokens, self.stop_sequences), self.stream)
 
     def answer(self, accepted: Accepted) -> "MessagesAnswer":
-        return MessagesAnswer(accepted)
+        return MessagesAnswer(accepted, self.max_tokens)
 
 
 class CountRequest(MessagesRequest):
-    def job(self) -> Job:
-        return replace(super().job(), stream=False, count_only=True)
+    def job(self, server: ServerOptions) -> Job:
+        return replace(super().job(server), stream=False, count_only=True)
 
     def answer(self, accepted: Accepted) -> "CountAnswer":
         return CountAnswer(accepted)
 
 
 class MessagesAnswer(BlocksAnswer):
-    def __init__(self, accepted: Accepted) -> None:
+    def __init__(self, accepted: Accepted, max_tokens: int | None = None) -> None:
         super().__init__(accepted)
+        self._max_tokens = max_tokens
         self._id = new_id("msg_")
 
     def opening(self) -> bytes:
@@ -142,6 +154,8 @@ class MessagesAnswer(BlocksAnswer):
 
     def _ending(self) -> Json:
         reason = _STOP_REASONS.get(self._finish_reason or "")
+        if reason == "max_tokens" and (self._max_tokens is None or self.completion_tokens < self._max_tokens):
+            reason = "model_context_window_exceeded"
         if self._stop is not None and reason == "end_turn":
             return {"stop_reason": "stop_sequence", "stop_sequence": self._stop}
         return {"stop_reason": reason, "stop_sequence": None}
@@ -160,7 +174,7 @@ class CountAnswer(MessagesAnswer):
         super().__init__(replace(accepted, prompt_tokens=0))  # the metrics sum only tokens that were computed
         self._counted = accepted.prompt_tokens
 
-    def whole(self, deltas: list[Delta]) -> Json:
+    def whole(self) -> Json:
         return {"input_tokens": self._counted}
 
 
@@ -170,8 +184,16 @@ def _content(block: Block, signature: str) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": signature}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    arguments = from_json(block.text or "{}", allow_partial=True)
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block)}
+
+
+def _input(call: Block) -> Json | Encoded:
+    """A whole call's arguments go out as the model wrote them, so a number that no float holds stays what it was."""
+    text = mend_surrogates(call.text.encode())
+    with suppress(ValueError):
+        if text and isinstance(from_json(text, allow_inf_nan=False), dict):
+            return Encoded(text)
+    return call.arguments()
 
 
 def _delta(block: Block, kind: str, field: str, text: str) -> Json:

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 
-from pydantic_core import from_json
-
 from kvfold.chat.parser import new_id
 from kvfold.chat.request import Json
 from kvfold.server.apis.blocks import Block, BlocksAnswer
@@ -52,7 +50,8 @@ class ResponsesAnswer(BlocksAnswer):
         return self._send([{"type": f"response.{body['status']}", "response": body}])
 
     def failed(self, failure: Failure) -> bytes:
-        error = {"code": failure.code or "server_error", "message": failure.message}
+        code = "server_error" if failure.status >= 500 else "invalid_prompt"  # this API has a closed list of codes
+        error = {"code": code, "type": failure.code, "message": failure.message}
         return self._send(
             [{"type": "response.failed", "response": self._body() | {"status": "failed", "error": error}}]
         )
@@ -98,7 +97,7 @@ class ResponsesAnswer(BlocksAnswer):
         item |= {"call_id": f"call_{block.id}", "name": callee.name}
         item |= {"namespace": callee.namespace} if callee.namespace else {}
         if callee.custom:
-            return item | {"input": from_json(block.text or "{}", allow_partial="trailing-strings").get("input", "")}
+            return item | {"input": block.arguments(cut_strings=True).get("input", "")}
         return item | {"arguments": block.text}
 
     def _callee(self, block: Block) -> Callee:
@@ -116,7 +115,7 @@ class ResponsesAnswer(BlocksAnswer):
         cut = self._finish_reason == "length"
         usage = {
             "input_tokens": self.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self.cached_tokens},
+            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": self.prompt_tokens + self.completion_tokens,

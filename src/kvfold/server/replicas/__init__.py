@@ -7,7 +7,7 @@ from kvfold.extras import needs_extra
 
 
 def application(args: Mapping[str, Any]) -> Any:
-    """The Serve application. `args` holds the options of `kvfold.LLM`, and `cors_origins` and `max_requests`."""
+    """The Serve application. `args` holds the options of `kvfold.LLM`, and of `ServerOptions` but the key."""
     with needs_extra("ray"):
         from kvfold.server.replicas.deployments import bind_front
 

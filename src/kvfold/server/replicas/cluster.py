@@ -12,10 +12,10 @@ from ray._private.state import available_resources_per_node
 
 from kvfold.errors import KvfoldError
 from kvfold.server.errors import logger
+from kvfold.server.hosts import is_loopback
 from kvfold.server.replicas.client import ReplicaService
 from kvfold.server.replicas.deployments import bind_replicas
 from kvfold.server.replicas.loopback import start_local_ray, use_loopback
-from kvfold.server.run import is_loopback
 from kvfold.server.service import Service
 
 

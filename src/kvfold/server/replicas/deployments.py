@@ -28,6 +28,7 @@ from kvfold.server.service import BATCH_SIZE, Delta, Event, Job, Status
 
 BATCH_SECONDS = 0.01  # a message through Ray costs more than a small model's token, so tokens travel in batches
 
+_FRONT_ARGS = ("cors_origins", "allowed_hosts", "max_requests", "think", "thinking_budget")
 _SETTINGS: dict[str, Any] = {
     "max_ongoing_requests": 10_000,  # the front limits the queue, and the engine schedules it
     "graceful_shutdown_timeout_s": DRAIN_SECONDS,
@@ -119,7 +120,7 @@ def with_absolute_paths(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def bind_front(args: Mapping[str, Any]) -> Application:
     arguments = dict(args)
-    options = {name: arguments.pop(name) for name in ("cors_origins", "max_requests") if name in arguments}
+    options = {name: arguments.pop(name) for name in _FRONT_ARGS if name in arguments}
     ServerOptions(**options)  # refuses bad values before any model loads
     if "model" not in arguments:
         raise KvfoldError("the application's args must name a model")

@@ -14,7 +14,7 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from kvfold.server.run import is_loopback
+from kvfold.server.hosts import is_loopback
 
 
 def use_loopback() -> None:
