@@ -180,12 +180,12 @@ def test_a_change_to_any_byte_or_a_cut_anywhere_is_an_error(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"kvfold":"1"', b'"kvfold":"3"', "format 3.*upgrade"),
+        (b'"kvfold":"2"', b'"kvfold":"3"', "format 3.*upgrade"),
         (b'columns\\": 64', b'columns\\": 99', "99 columns"),
         (b'columns\\": 64', b'columns\\": 63', "config.json calls for"),
         (b'columns\\": 64', b'columns\\": []', "damaged"),
-        (b'int8\\"', b'int4\\"', "not int4"),
-        (b'int8\\"', b'int3\\"', "int3"),
+        (b'bits\\": 8', b'bits\\": 4', "is not int8"),
+        (b'bits\\": 8', b'bits\\": 3', "bits, not 3"),
         (b":0:scales", b":0:scalez", "lacks"),
     ],
 )

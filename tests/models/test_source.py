@@ -51,7 +51,7 @@ def hub(tmp_path, monkeypatch):
 
         def answer(self, status, body, headers):
             self.send_response(status)
-            for name, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(body)}).items():
+            for name, value in (headers | {"X-Repo-Commit": server.commit, "Content-Length": len(body)}).items():
                 self.send_header(name, str(value))
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
@@ -61,6 +61,7 @@ def hub(tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.requests, server.sent = save_tiny_model(tmp_path / "repo"), [], []
+        server.commit = COMMIT
         endpoint = f"http://127.0.0.1:{server.server_port}"
         api = HfApi(endpoint, token=False)
         download = huggingface_hub.hf_hub_download
@@ -74,6 +75,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub, "list_repo_tree", api.list_repo_tree)
+        snapshot = partial(huggingface_hub.snapshot_download, endpoint=endpoint, token=False)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(download, token=False))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -178,3 +181,53 @@ def test_tekken_is_refused_only_if_there_is_no_other_tokenizer(hub):
     for source in (REPO, hub.folder):
         with pytest.raises(KvfoldError, match=r"tekken\.json.*tokenizer\.json"):
             load_tokenizer(source)
+
+
+def fetch_as_another_tool(hub):
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 9}')
+    (hub.folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    (hub.folder / "tokenizer_config.json").write_text("{}")
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(REPO, name)
+    hub.sent.clear()
+
+
+def test_what_another_tool_left_out_is_fetched(hub):
+    fetch_as_another_tool(hub)
+    for name in (REPO, f"hf.co/{REPO}"):
+        hub.requests.clear()
+        assert (load(name).eos_ids, load_tokenizer(name).chat_template) == ({2, 9}, CHAT_TEMPLATE)
+    assert (hub.sent, hub.requests) == (["generation_config.json", "chat_template.jinja"], [])
+
+
+def test_offline_a_file_that_may_be_missing_is_named_and_one_that_is_missing_is_an_error(hub, monkeypatch):
+    fetch_as_another_tool(hub)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.warns(UserWarning, match="without a generation_config"):
+            load(REPO)
+        with pytest.warns(UserWarning, match="without a chat template"):
+            load_tokenizer(REPO)
+    load_tokenizer(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(KvfoldError, match="cannot be fetched"):
+        load(REPO)
+
+
+def test_a_whole_set_of_shards_beside_an_index_of_another(hub):
+    expected, index = load(hub.folder).fingerprint, hub.folder / "model.safetensors.index.json"
+    (hub.folder / "model.safetensors").unlink()
+    save_checkpoint(hub.folder, tiny_config(), tiny_weights(tiny_config()), shards=2)
+    index.write_text(index.read_text().replace("of-00002", "of-00005"))
+    for source in (hub.folder, REPO, REPO):
+        hub.requests.clear()
+        assert load(source).fingerprint == expected
+    assert hub.requests == []
+    first, second = sorted(hub.folder.glob("model-*"))
+    shutil.copy(first, second)
+    with pytest.raises(KvfoldError, match="repeats") as caught:
+        load(hub.folder)
+    assert caught.value.file == str(second)
+    second.unlink()
+    with pytest.raises(KvfoldError, match=r"of-00005\.safetensors is missing"):
+        load(hub.folder)

@@ -1,22 +1,21 @@
-"""The models on this machine, and whether kvfold runs them. Only configs and headers are read, and none is fetched."""
+"""The models on this machine, and whether kvfold runs them. No weights are read, and nothing is fetched."""
 
 import os
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, scan_cache_dir, try_to_load_from_cache
-
 from kvfold.cli.text import short_path
-from kvfold.errors import KvfoldError
-from kvfold.models import open_files, read_spec
+from kvfold.errors import Detail, KvfoldError
+from kvfold.models import ModelFiles, load_tokenizer, open_files, read_spec
 from kvfold.models.config import read_json
-from kvfold.models.files import ollama
+from kvfold.models.files import hub, ollama
 from kvfold.models.files.adapter import read_adapter_config
-from kvfold.models.files.gguf.names import models_among, parts_of, tag_of
+from kvfold.models.files.folder import FolderFiles
+from kvfold.models.files.gguf.names import models_among, parts_of, tag_of, tagged
+from kvfold.models.files.loader import check_model
 from kvfold.models.files.source import ADAPTER_CONFIG, CONFIG, ModelFolder
 
 
@@ -25,7 +24,8 @@ class Installed:
     name: str  # for --model
     source: str
     bytes: int
-    problem: str | None  # why kvfold does not run it
+    path: Path
+    problem: KvfoldError | None  # why kvfold does not run it
 
 
 def installed_models() -> list[Installed]:
@@ -33,37 +33,52 @@ def installed_models() -> list[Installed]:
 
 
 def _hub() -> Iterator[Installed]:
-    if not os.path.isdir(constants.HF_HUB_CACHE):
-        return
-    cache = scan_cache_dir(constants.HF_HUB_CACHE)
-    for damage in cache.warnings:
-        warnings.warn(f"part of the hub's cache is left out: {damage}", stacklevel=1)
-    for repo in (repo for repo in cache.repos if repo.repo_type == "model"):
-        # A hub name means `main`. What was fetched at another revision is named by its path.
-        main = repo.refs.get("main")
-        for revision in [main] if main else repo.revisions:
-            folder = revision.snapshot_path
-            files = [file.file_path.relative_to(folder).as_posix() for file in revision.files]
-            ggufs = models_among(files)
-            tags = Counter(tag_of(file).lower() for file in ggufs)
-            for file in ggufs:
-                tag = tag_of(file) if tags[tag_of(file).lower()] == 1 else file
-                yield _gguf(f"{repo.repo_id}:{tag}" if main else short_path(folder / file), "hub", folder / file)
-            others = [folder / file for file in files if not file.lower().endswith(".gguf")]
-            if not ggufs or any(file.suffix in (".safetensors", ".bin") for file in others):
-                name = repo.repo_id if main else short_path(folder)
-                yield Installed(name, "hub", _size(others), _problem(folder))
+    for repo in hub.cached_repos():
+        try:
+            yield from _repo(repo)
+        except (KvfoldError, OSError) as damage:
+            warnings.warn(f"part of the hub's cache is left out: {damage}", stacklevel=1)
+
+
+def _repo(repo: str) -> Iterator[Installed]:
+    """A hub name opens the first snapshot that has its files. With no `main`, models are named by their paths."""
+    named = hub.snapshots(repo, None)
+    earlier: list[str] = []  # the GGUFs of the snapshots so far
+    checkpoint = None
+    for folder in named or hub.all_snapshots(repo):
+        files = hub.files_in(folder)
+        ggufs = models_among(files)
+        for file in ggufs:
+            if not named:
+                yield _gguf(short_path(folder / file), "hub", folder / file)
+            elif file not in earlier:
+                tag = tag_of(file) if tagged(tag_of(file), [*earlier, *ggufs]) == [file] else file
+                yield _gguf(f"{repo}:{tag}", "hub", folder / file)
+        earlier += ggufs
+        others = [folder / file for file in files if not file.lower().endswith(".gguf")]
+        if others and (not ggufs or any(file.suffix in (".safetensors", ".bin") for file in others)):
+            if not named:
+                yield Installed(short_path(folder), "hub", _size(others), folder, _problem(folder))
+            elif checkpoint is None or (_has_config(folder) and not _has_config(checkpoint[0])):
+                checkpoint = folder, _size(others)
+    if checkpoint is not None:
+        yield Installed(repo, "hub", checkpoint[1], checkpoint[0], _problem(checkpoint[0]))
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file()
 
 
 def _ollama() -> Iterator[Installed]:
     for name, manifest in ollama.manifests().items():
-        size = 0
+        size, path = 0, manifest
         try:
             size = ollama.stated_size(manifest)
-            problem = _problem(ollama.weights(manifest))
+            path = ollama.weights(manifest)
+            problem = _problem(path)
         except KvfoldError as error:
-            problem = str(error)
-        yield Installed(name, "Ollama", size, problem)
+            problem = error
+        yield Installed(name, "Ollama", size, path, problem)
 
 
 def _lm_studio() -> Iterator[Installed]:
@@ -74,7 +89,7 @@ def _lm_studio() -> Iterator[Installed]:
             for file in map(Path, models_among(str(file.relative_to(folder)) for file in files)):
                 yield _gguf(short_path(folder / file), "LM Studio", folder / file)
             if folder / CONFIG in files and any(file.suffix == ".safetensors" for file in files):
-                yield Installed(short_path(folder), "LM Studio", _size(files), _problem(folder))
+                yield Installed(short_path(folder), "LM Studio", _size(files), folder, _problem(folder))
 
 
 def _lm_studio_folders() -> list[Path]:
@@ -92,38 +107,49 @@ def _lm_studio_folders() -> list[Path]:
 
 
 def _gguf(name: str, source: str, path: Path) -> Installed:
-    return Installed(name, source, _size(map(path.with_name, parts_of(path.name))), _problem(path))
+    return Installed(name, source, _size(map(path.with_name, parts_of(path.name))), path, _problem(path))
 
 
 def _size(files: Iterable[Path]) -> int:
     return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
 
-def _problem(path: Path) -> str | None:
-    """Models are opened by their paths, since a hub name would fetch whatever is missing."""
+def _problem(path: Path) -> KvfoldError | None:
     try:
-        if path.is_dir() and ModelFolder(path).only_adapts:
-            return _adapter_problem(path)
-        files = open_files(path)
-        read_spec(files)
-        files.own_weights()  # refuses a scheme of quantization that kvfold does not read
-    except (KvfoldError, OSError) as error:
-        return str(error).removeprefix(f"{path}: ").replace(str(path), "it")
-    try:
-        files.paths()
-    except KvfoldError:
-        return "its weights are not all downloaded"
+        with warnings.catch_warnings(action="ignore"):  # they are for whoever runs the model
+            _check(_open(path))
+    except KvfoldError as error:
+        return KvfoldError(*error.args)  # its traceback would keep the model's files open
+    except OSError as error:
+        return KvfoldError(str(error))
     return None
 
 
-def _adapter_problem(folder: Path) -> str | None:
-    base = str(read_adapter_config(folder).fields.get("base_model_name_or_path"))
-    config: object = os.path.join(base, CONFIG)
-    if not os.path.isdir(base):
-        with suppress(ValueError):  # not a hub name
-            config = try_to_load_from_cache(base, CONFIG)
-    if not isinstance(config, str) or not os.path.isfile(config):
-        return f"it is an adapter of {base}, which is not downloaded"
-    if os.path.exists(Path(config).with_name(ADAPTER_CONFIG)):
-        return f"it is an adapter of {base}, which has an adapter too"
-    return _problem(Path(config).parent)
+def _check(files: ModelFiles) -> None:
+    vocab = read_spec(files).vocab
+    files.own_weights()  # refuses a scheme of quantization that kvfold does not read
+    try:
+        files.paths()
+    except KvfoldError as error:
+        raise KvfoldError("its weights are not all downloaded", Detail(f": {error}")) from error
+    check_model(files)
+    if (tokenizer := load_tokenizer(files)) is None:
+        raise KvfoldError("it has no tokenizer on disk")
+    chat = [{"role": "user", "content": "Hi"}]
+    ids = tokenizer.encode_chat(chat) if tokenizer.chat_template else tokenizer.encode("Hi")
+    if max(ids, default=0) >= vocab:
+        raise KvfoldError(f"its tokenizer gives token {max(ids):,}, and the model has only {vocab:,}")
+
+
+def _open(path: Path) -> ModelFiles:
+    """Models are opened by their paths, since a hub name would fetch whatever is missing."""
+    if not path.is_dir() or not (folder := ModelFolder(path)).only_adapts:
+        return open_files(path)
+    config = read_adapter_config(path)
+    name, revision = str(config.fields.get("base_model_name_or_path")), config.fields.get("revision")
+    places = [Path(name)] if os.path.isdir(name) else hub.snapshots(name, revision and str(revision))
+    if (base := next((place for place in places if (place / CONFIG).is_file()), None)) is None:
+        raise KvfoldError(f"it is an adapter of {name}, which is not downloaded")
+    if (base / ADAPTER_CONFIG).exists():
+        raise KvfoldError(f"it is an adapter of {name}, which has an adapter too")
+    return FolderFiles(folder, base=ModelFolder(base))

@@ -1,15 +1,17 @@
 """`kvfold models`."""
 
-import re
 import shlex
-from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from kvfold.cli.flags import with_flags
 from kvfold.cli.options import DEFAULT_MODEL
 from kvfold.cli.report import Json, print_json
 from kvfold.cli.terminal import printable, size
+from kvfold.errors import Detail, File, KvfoldError
 
-# An error goes on to list all that kvfold does read, which is too long for a table.
-_ALTERNATIVES = re.compile(r"(, only |(: |, and )kvfold reads only ).*")
+if TYPE_CHECKING:
+    from kvfold.cli.installed import Installed
 
 
 def models(json: Json = False) -> None:
@@ -18,13 +20,13 @@ def models(json: Json = False) -> None:
 
     found = installed_models()
     if json:
-        print_json(models=[asdict(model) | {"runs": model.problem is None} for model in found])
+        print_json(models=[_fields(model) for model in found])
         return
     if not found:
         print(f"There are no models in the hub's cache, Ollama or LM Studio. `kvfold chat` fetches {DEFAULT_MODEL}.")
         return
     rows = [("model", "size", "from", "runs")]
-    rows += [(_pasteable(model.name), size(model.bytes), model.source, _verdict(model.problem)) for model in found]
+    rows += [(_pasteable(model.name), size(model.bytes), model.source, _verdict(model)) for model in found]
     width = max(len(row[0]) for row in rows)
     for name, taken, source, verdict in rows:  # not a table: a long reason would pad every row until it wrapped
         print(printable(f"{name:<{width}}  {taken:>8}  {source:<9}  {verdict}"))
@@ -34,7 +36,22 @@ def _pasteable(name: str) -> str:
     return f"~/{shlex.quote(name[2:])}" if name.startswith("~/") else shlex.quote(name)
 
 
-def _verdict(problem: str | None) -> str:
-    if problem is None:
+def _fields(model: "Installed") -> dict[str, object]:
+    problem = None if model.problem is None else str(model.problem)
+    return {"name": model.name, "source": model.source, "bytes": model.bytes, "problem": problem, "runs": not problem}
+
+
+def _verdict(model: "Installed") -> str:
+    """A row names its model already, and has no room for details such as all that kvfold does read."""
+    if model.problem is None:
         return "yes"
-    return "no: " + _ALTERNATIVES.sub(lambda match: ", which kvfold does not read" * bool(match[2]), problem)
+
+    def briefly(part: str) -> str:
+        if isinstance(part, File):
+            return "it" if Path(part) == model.path else Path(part).name
+        return "" if isinstance(part, Detail) else part
+
+    parts = model.problem.args
+    if parts[:2] == (str(model.path), ": "):
+        parts = parts[2:]
+    return "no: " + with_flags(KvfoldError(*map(briefly, parts)))

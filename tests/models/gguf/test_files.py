@@ -114,6 +114,32 @@ def test_a_tag_downloads_only_its_files_and_only_once(hub, tmp_path):  # noqa: F
     assert all(COMMIT in path for path in hub.requests)
 
 
+def test_a_tag_as_people_write_it(hub, tiny):  # noqa: F811
+    for name in ("T-UD-Q4_K_XL", "T-UD-Q8_0", "T-Q8_0", "eagle3-T-Q8_0", "dflash-T-Q8_0", "mtp-T-Q8_0"):
+        (hub.folder / f"{name}.gguf").write_bytes(tiny.read_bytes())
+    names = {
+        f"{REPO}:Q4_K_XL": "T-UD-Q4_K_XL",
+        f"hf.co/{REPO}:q4_k_xl": "T-UD-Q4_K_XL",
+        f"https://huggingface.co/{REPO}:UD-Q8_0": "T-UD-Q8_0",
+        f"{REPO}:Q8_0": "T-Q8_0",
+    }
+    for _ in range(2):
+        hub.requests.clear()
+        assert {name: open_files(name).paths()[0].stem for name in names} == names
+    assert hub.requests == []
+
+
+def test_a_new_commit_hides_nothing_that_was_fetched_before(hub, tiny):  # noqa: F811
+    for tag in ("Q4_0", "Q8_0"):
+        (hub.folder / f"T-{tag}.gguf").write_bytes(tiny.read_bytes())
+    for number, name in enumerate(names := (REPO, f"{REPO}:Q4_0", f"{REPO}:Q8_0")):
+        hub.commit = str(number) * 40
+        read_spec(name)
+    hub.requests.clear()
+    assert [read_spec(name).family for name in names] == ["llama"] * 3
+    assert hub.requests == []
+
+
 VECTOR = np.ones(64, np.float32)
 
 
@@ -138,8 +164,9 @@ VECTOR = np.ones(64, np.float32)
     ],
 )
 def test_what_cannot_be_run_is_named(tmp_path, changes, cause):
-    with pytest.raises(KvfoldError, match=f"model.gguf.*{cause}"):
+    with pytest.raises(KvfoldError, match=f"model.gguf.*{cause}") as caught:
         load(save_tiny_gguf(tmp_path / "model.gguf", **changes), None)
+    assert caught.value.file == str(tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,15 @@ def match_entries(
     return spec, sources
 
 
+def check_tensors(config: Mapping[str, Any], tensors: Mapping[str, Named]) -> None:
+    """Raise what `build_model` would with no `weights`, as far as names, shapes and formats can tell."""
+    for entry, source in match_entries(config, tensors)[1]:
+        if isinstance(entry, MatrixEntry) and isinstance(source, list):
+            with naming(entry.name):
+                for run in source:
+                    _check_keepable(entry, run)
+
+
 def requantize(model: Model, weights: str) -> Model:
     """A coarser copy of a model, to draft for it. Whatever would not shrink is shared."""
     format, backend = weight_format(weights), model.backend
@@ -263,17 +272,22 @@ def _keep(backend: Backend, entry: MatrixEntry, runs: _Runs, normalize: bool) ->
             format = role.format(max(map(_float_format, run), key=lambda format: format.bits))
             parts.append(pack_weight(backend, format, run, lambda rows, _: _floats(rows, normalize)))
             continue
-        if len(stored) < len(run) or any(matrix.format != stored[0].format for matrix in stored):
-            raise KvfoldError(
-                "its experts are not all in one format: name one with ", Option("weights"), ", to round them to it"
-            )
-        if entry.experts is not None and any(matrix.input_order is not None for matrix in stored):
-            raise KvfoldError(
-                "experts cannot keep an act-order: name a format with ", Option("weights"), ", to round them to it"
-            )
+        _check_keepable(entry, run)
         parts.append(keep_weight(backend, stored))
         order = stored[0].input_order
     return Matrix(tuple(parts), input_order=None if order is None else order.to(backend.device, torch.int32, copy=True))
+
+
+def _check_keepable(entry: MatrixEntry, run: Sequence[Unpacked]) -> None:
+    stored = [matrix for matrix in run if isinstance(matrix, StoredMatrix)]
+    if 0 < len(stored) < len(run) or any(matrix.format != stored[0].format for matrix in stored):
+        raise KvfoldError(
+            "its experts are not all in one format: name one with ", Option("weights"), ", to round them to it"
+        )
+    if entry.experts is not None and any(matrix.input_order is not None for matrix in stored):
+        raise KvfoldError(
+            "experts cannot keep an act-order: name a format with ", Option("weights"), ", to round them to it"
+        )
 
 
 def _absorb(

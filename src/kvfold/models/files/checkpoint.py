@@ -8,13 +8,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvfold.errors import File, KvfoldError
-from kvfold.models.files.source import shard_map
+from kvfold.models.files.source import shard_map, shard_set
 
 
 def checkpoint_files(entry: Path) -> list[Path]:
-    """The files that hold the weights, given the only one or their index."""
+    """The files that hold the weights, given the first or their index."""
     if entry.suffix != ".json":
-        return [entry]
+        return [entry.with_name(name) for name in shard_set(entry.name)]
     files = [entry.with_name(name) for name in sorted(set(shard_map(entry).values()))]
     for file in files:
         if not file.is_file():
@@ -25,9 +25,13 @@ def checkpoint_files(entry: Path) -> list[Path]:
 def read_checkpoint(entry: Path) -> dict[str, Tensor]:
     """Every tensor, by name. Where there is an index, it alone says which file a tensor comes from."""
     shards = {file.name: _read_file(file) for file in checkpoint_files(entry)}
+    tensors: dict[str, Tensor] = {}
     if entry.suffix != ".json":
-        return shards[entry.name]
-    tensors = {}
+        for file, own in shards.items():
+            if repeated := tensors.keys() & own.keys():
+                raise KvfoldError(File(entry.with_name(file)), f" repeats {min(repeated)} from another shard")
+            tensors |= own
+        return tensors
     for name, file in shard_map(entry).items():
         if name not in shards[file]:
             raise KvfoldError(File(entry.with_name(file)), f" lacks {name}, though {entry.name} places it there")

@@ -96,23 +96,32 @@ def write_container(
         os.fsync(file.fileno())
 
 
-def read_container(path: Path, backend: Backend, progress: Progress | None = None) -> dict[str, Named]:
-    """Matrices go straight from their codes into the back end. The rest stays in the mapped file."""
+def read_container(path: Path, backend: Backend | None, progress: Progress | None = None) -> dict[str, Named]:
+    """Matrices go straight from their codes into the back end. The rest stays in the mapped file.
+
+    With no back end only the header is read, and matrices have their shapes but no contents.
+    """
     stored, metadata = read_safetensors(path)
     try:
         check_version(int(metadata["kvfold"]), File(path))
         with open(path, "rb") as file:
-            if _checksum(file) != metadata["crc32"]:
+            if backend is not None and _checksum(file) != metadata["crc32"]:
                 raise ValueError("its checksum does not match")
+        device = torch.device("cpu") if backend is None else backend.device
         tensors: dict[str, Named] = {}
         matrices = json.loads(metadata["matrices"])
         parts = {name: _take_parts(stored, name, description) for name, description in matrices.items()}
         done, total = 0, sum(_size(part) for own in parts.values() for part in own)
         for name, own in parts.items():
-            scale, order = _take_vectors(stored, name, own[0].shape[2], backend.device)
+            scale, order = _take_vectors(stored, name, own[0].shape[2], device)
             if "shape" in matrices[name]:
                 rows = own[0].row_numbers().view(matrices[name]["shape"][:-1])
                 tensors[name] = replace(own[0].take_rows(rows), input_order=None if order is None else order.cpu())
+            elif backend is None:
+                hollow = (
+                    Weight(part.format, part.shape[1], part.shape[2], torch.empty(part.shape[0], 0)) for part in own
+                )
+                tensors[name] = Matrix(tuple(hollow), scale, order)
             else:
                 stacks = ([part.take_rows(rows) for rows in part.row_numbers()] for part in own)
                 tensors[name] = Matrix(tuple(keep_weight(backend, stack) for stack in stacks), scale, order)

@@ -30,9 +30,10 @@ from kvfold.models.multimodal import text_config
 class FolderFiles:
     """A `ModelFiles`."""
 
-    def __init__(self, folder: ModelFolder, progress: Progress | None = None) -> None:
+    def __init__(self, folder: ModelFolder, progress: Progress | None = None, base: ModelFolder | None = None) -> None:
+        """`base` stands in for the model that an adapter names."""
         self._given, self._progress = folder, progress
-        self._folder = _base_of(folder, progress) if folder.only_adapts else folder  # which holds the weights
+        self._folder = (base or _base_of(folder, progress)) if folder.only_adapts else folder  # which holds the weights
 
     def config(self) -> Mapping[str, Any]:
         return self._folder.config()
@@ -61,7 +62,7 @@ class FolderFiles:
     def watch(self) -> Watch:
         return self._watch
 
-    def tensors(self, backend: Backend) -> Mapping[str, Named]:
+    def tensors(self, backend: Backend | None) -> Mapping[str, Named]:
         if self._saved is not None:
             return read_container(self._entry, backend, self._progress)
         spec = parse_spec(self.config())

@@ -1,14 +1,76 @@
 """The Hugging Face hub and its cache, through the hub's own client, which is imported only when it is needed."""
 
+import glob
 import io
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from kvfold.errors import KvfoldError
 
 Progress = Callable[[str, int, int], None]  # (stage, done, total)
+
+
+def without_host(name: str) -> str:
+    """`hf.co/owner/repo`, which model pages give for Ollama, is `owner/repo`."""
+    return re.sub(r"^(https://)?(hf|huggingface)\.co/", "", name)
+
+
+def cached_repos() -> list[str]:
+    from huggingface_hub import constants
+
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    return [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
+
+
+def all_snapshots(repo: str) -> list[Path]:
+    """A repository's folders in the cache, one for each commit, from the most recently changed."""
+    folders = filter(Path.is_dir, _repo_folder(repo).glob("snapshots/*"))
+    return sorted(folders, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+
+
+def snapshots(repo: str, revision: str | None) -> list[Path]:
+    """Those in which to look for a revision's files, in order.
+
+    The client knows only the commit that `main` was last seen at. Fetching one more file can move that, and would hide
+    all the others, so with no revision the commits that no other branch or tag names count too.
+    """
+    root = _repo_folder(repo) / "refs"
+    with hub_errors(repo):
+        refs = {ref.relative_to(root).as_posix(): ref.read_text().strip() for ref in root.rglob("*") if ref.is_file()}
+    commit, folders = refs.get(revision or "main", revision), all_snapshots(repo)
+    earlier = [each for each in folders if each.name not in refs.values()] if commit and revision is None else []
+    return [each for each in folders if each.name == commit] + earlier
+
+
+def _repo_folder(repo: str) -> Path:
+    """The client finds a cached file only by its whole name and its commit, so follow the cache's documented layout."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+def files_in(snapshot: Path) -> list[str]:
+    return [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
+
+
+def known_files(repo: str, commit: str, cached: str) -> dict[str, int] | None:
+    """As `list_files`, but the hub is asked only once for a commit. None if it never was, and is out of reach.
+
+    The client keeps the list when it downloads a snapshot, so it is asked for one of a file that is `cached` already.
+    """
+    from huggingface_hub import get_cached_repo_tree, snapshot_download
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    with suppress(CachedRepoTreeNotFoundError):
+        return {file.path: file.size for file in get_cached_repo_tree(repo, revision=commit)}
+    with suppress(KvfoldError), hub_errors(repo):
+        bar = reporting_bar(None, 0, 0)
+        snapshot_download(repo, revision=commit, allow_patterns=glob.escape(cached), tqdm_class=bar)
+        return {file.path: file.size for file in get_cached_repo_tree(repo, revision=commit)}
+    return None
 
 
 def download(repo: str, revision: str | None, sizes: dict[str, int], progress: Progress | None) -> list[Path]:

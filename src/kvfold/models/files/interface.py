@@ -31,5 +31,5 @@ class ModelFiles(Protocol):
     def watch(self) -> Watch:
         """On those files, from before they were first read."""
 
-    def tensors(self, backend: Backend) -> Mapping[str, Named]:
-        """By checkpoint name. Only a converted model's are packed for `backend`: others stay in their mapped files."""
+    def tensors(self, backend: Backend | None) -> Mapping[str, Named]:
+        """By checkpoint name. They stay in their mapped files, but a converted model's are packed for any `backend`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from kvfold.models.compute.model import Model
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
 from kvfold.models.families import parse_spec
-from kvfold.models.files.builder import build_model
+from kvfold.models.files.builder import build_model, check_tensors
 from kvfold.models.files.folder import FolderFiles
 from kvfold.models.files.generation import eos_ids, sampling_defaults
 from kvfold.models.files.gguf.finding import find_gguf
@@ -62,13 +63,10 @@ def load_model(
         raise KvfoldError(
             f"the model was converted to {saved}, not {weights}: unset ", Option("weights"), ", or use the original"
         )
-    generation = Config(files.generation_config(), GENERATION_CONFIG)
-    eos, defaults = eos_ids(Config(config), generation, spec.vocab), sampling_defaults(generation)
-    paths, own = files.paths(), files.own_weights()
-    if weights is None and own is not None and any(path.name == ADAPTER_CONFIG for path in paths):
-        raise KvfoldError(
-            f"merging an adapter into {own} weights must round them again: name a format with ", Option("weights")
-        )
+    eos, defaults = _read_generation(files, spec)
+    own = files.own_weights()
+    if weights is None:
+        _refuse_adapted_codes(files)
     watch, tensors = files.watch(), files.tensors(backend)
     if saved is not None:
         named = saved if saved in WEIGHT_FORMATS else None
@@ -86,3 +84,24 @@ def load_model(
         stamps=watch.stamps if input_rms is None else (),
         watch=watch if model.tables else None,
     )
+
+
+def check_model(files: ModelFiles) -> None:
+    """Raise what `load_model` would with its defaults, without reading the weights themselves."""
+    config = text_config(files.config())
+    _read_generation(files, parse_spec(config))
+    _refuse_adapted_codes(files)
+    check_tensors(config, files.tensors(None))
+
+
+def _read_generation(files: ModelFiles, spec: ModelSpec) -> tuple[frozenset[int], dict[str, Any]]:
+    """The ids that end a reply, and the defaults for sampling."""
+    generation = Config(files.generation_config(), GENERATION_CONFIG)
+    return eos_ids(Config(text_config(files.config())), generation, spec.vocab), sampling_defaults(generation)
+
+
+def _refuse_adapted_codes(files: ModelFiles) -> None:
+    if (own := files.own_weights()) is not None and any(path.name == ADAPTER_CONFIG for path in files.paths()):
+        raise KvfoldError(
+            f"merging an adapter into {own} weights must round them again: name a format with ", Option("weights")
+        )

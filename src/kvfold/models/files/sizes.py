@@ -6,7 +6,6 @@ from math import prod
 from torch import Tensor
 
 from kvfold.formats.weight_format import F16, F32, matrix_bytes
-from kvfold.kernels import get_backend
 from kvfold.models.compute.entries import AbsorbedEntry, FloatEntry, MatrixEntry, Role
 from kvfold.models.compute.matrix import Matrix, Unpacked
 from kvfold.models.compute.spec import HEAD
@@ -23,7 +22,7 @@ def own_sizes(files: ModelFiles) -> dict[str, int]:
         for name, plane in read_safetensors(files.paths()[0])[0].items():
             sizes[name.partition(":")[0]] += plane.nbytes
         return sizes
-    spec, sources = match_entries(files.config(), files.tensors(get_backend("cpu")))
+    spec, sources = match_entries(files.config(), files.tensors(None))
     for entry, source in sources:
         assert not isinstance(source, Matrix)
         is_router = isinstance(entry, MatrixEntry) and entry.parts[0][1] is Role.ROUTER

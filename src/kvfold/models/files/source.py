@@ -1,7 +1,11 @@
 """From a hub name or a path to a folder on disk that holds the files needed."""
 
+import fnmatch
 import os
+import re
+import warnings
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +13,15 @@ from kvfold.errors import File, KvfoldError, Option
 from kvfold.models.config import read_json
 from kvfold.models.files.gguf.names import models_among, tag_of
 from kvfold.models.files.hub import Progress as Progress
-from kvfold.models.files.hub import download, hub_errors, list_files, reporting_bar
+from kvfold.models.files.hub import (
+    download,
+    hub_errors,
+    known_files,
+    list_files,
+    reporting_bar,
+    snapshots,
+    without_host,
+)
 from kvfold.models.multimodal import text_names
 
 Source = str | os.PathLike[str]
@@ -27,6 +39,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
 )
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 # Downloaded in this order, so that a vocabulary on disk means that the rest came before it.
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -35,9 +48,10 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "merges.txt",
-    "tokenizer_config.json",
+    _TOKENIZER_CONFIG,
     *VOCABULARY_FILES,
 )
+_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.safetensors|\.bin)")
 _TEKKEN = "tekken.json"  # Mistral's own format
 
 
@@ -49,8 +63,18 @@ def shard_map(index: Path) -> dict[str, str]:
     return {name: shards[name] for name in text_names(shards)}
 
 
+def shard_set(name: str) -> list[str]:
+    """The names of all the shards that are numbered as this one is. Any other file is a set by itself."""
+    if not (shard := _SHARD.fullmatch(name)):
+        return [name]
+    return [f"{shard[1]}-{number:05}-of-{shard[2]}{shard[3]}" for number in range(1, max(int(shard[2]), 1) + 1)]
+
+
 class ModelFolder:
-    """A model's folder. For a hub name it is in the hub's cache, and the network is used only for what that lacks."""
+    """A model's folder. For a hub name it is in the hub's cache, and the network is used only for what that lacks.
+
+    Other tools leave parts of a model in that cache, so only the commit's list of files can say what is lacking.
+    """
 
     def __init__(self, source: Source, revision: str | None = None, progress: Progress | None = None) -> None:
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
@@ -72,11 +96,11 @@ class ModelFolder:
                 )
             if not self.has(CONFIG, ADAPTER_CONFIG):
                 raise _lacks(name, CONFIG, os.listdir(self.path))
-        elif not isinstance(source, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        elif not isinstance(source, str) or name.startswith(("/", ".", "~")) or without_host(name).count("/") > 1:
             raise KvfoldError("there is no folder ", File(name))
         else:
-            self._repo = name
-            self.path = _snapshot(name, revision)
+            self._repo = without_host(name)
+            self.path = _snapshot(self._repo, revision)
 
     @property
     def on_hub(self) -> bool:
@@ -96,7 +120,7 @@ class ModelFolder:
         return read_json(self.path / CONFIG)
 
     def fetch_weights(self, *, converted: bool) -> Path:
-        """Make sure of the weights and the generation config. Returns the weights' file, or their index."""
+        """Make sure of the weights and the generation config. Returns the weights' index, or else their first file."""
         names = (CONVERTED,) if converted else WEIGHT_FILES
         wanted = CONVERTED if converted else "model.safetensors or pytorch_model.bin"
         entry = self._entry(names, [file.name for file in self.path.iterdir() if file.is_file()])
@@ -105,8 +129,11 @@ class ModelFolder:
                 raise _lacks(str(self.path), wanted, os.listdir(self.path))
             return entry
         if entry is not None and all((self.path / name).exists() for name in _shards(entry)):
+            self._download(self._repo, [GENERATION_CONFIG, ADAPTER_CONFIG], self._known or {})
+            if self._known is None and not self.has(GENERATION_CONFIG):
+                self._warn_of_unknown(f"a {GENERATION_CONFIG}")
             return entry
-        sizes = list_files(self._repo, self.path.name)
+        sizes = self._offered(self._repo)
         if (first := next((name for name in names if name in sizes), None)) is None:
             raise _lacks(self._repo, wanted, sizes)
         self._download(self._repo, [GENERATION_CONFIG, ADAPTER_CONFIG, first], sizes)
@@ -116,20 +143,26 @@ class ModelFolder:
         return entry
 
     def _entry(self, names: Sequence[str], files: Collection[str]) -> Path | None:
-        """The first of `names` among `files`. Saving whole weights over shards deletes them, but leaves their index."""
+        """The first of `names` among `files`. Tools that save weights again often leave the old index beside them."""
         if (name := next((name for name in names if name in files), None)) is None:
             return None
-        whole = name.removesuffix(".index.json")
-        stale = whole in files and any(shard not in files for shard in _shards(self.path / name))
-        return self.path / (whole if stale else name)
+        whole = Path(name.removesuffix(".index.json"))
+        present = [shard in files for shard in _shards(self.path / name)] if (self.path / name).exists() else []
+        if all(present):
+            return self.path / name
+        if whole.name in files:
+            return self.path / whole
+        firsts = fnmatch.filter(files, f"{whole.stem}-00001-of-{'[0-9]' * 5}{whole.suffix}")
+        sets = [first for first in firsts if all(shard in files for shard in shard_set(first))]
+        return self.path / (sets[0] if len(sets) == 1 and not any(present) else name)
 
     def fetch_adapter(self) -> Path | None:
         """Make sure of a PEFT adapter, with any tokenizer that it brings. Returns the file of its tensors."""
         if not self.has(ADAPTER_CONFIG):
             return None
-        if self._repo is not None and not self.has(*ADAPTER_FILES):
-            sizes = list_files(self._repo, self.path.name)
-            offered = [name for name in ADAPTER_FILES if name in sizes]
+        if self._repo is not None:
+            sizes = (self._known or {}) if self.has(*ADAPTER_FILES) else self._offered(self._repo)
+            offered = [] if self.has(*ADAPTER_FILES) else [name for name in ADAPTER_FILES if name in sizes]
             self._download(self._repo, [*TOKENIZER_FILES, *offered[:1]], sizes)
         if not self.has(*ADAPTER_FILES):
             raise KvfoldError(
@@ -140,9 +173,14 @@ class ModelFolder:
     def fetch_tokenizer(self) -> bool:
         """Make sure of the tokenizer's files. Returns whether there is a tokenizer."""
         tekken = (self.path / _TEKKEN).exists()
-        if self._repo is not None and not (self.has(*VOCABULARY_FILES) and self.has("tokenizer_config.json")):
-            sizes = list_files(self._repo, self.path.name)
-            repeated = ("vocab.json", "merges.txt") if "tokenizer.json" in sizes else ()
+        if self._repo is not None:
+            usable = self.has(*VOCABULARY_FILES) and self.has(_TOKENIZER_CONFIG)
+            if usable and self._known is None and not self._has_template():
+                self._warn_of_unknown("a chat template")
+            sizes = (self._known or {}) if usable else self._offered(self._repo)
+            repeated = ["vocab.json", "merges.txt"] if "tokenizer.json" in sizes else []
+            if usable and self.has("tokenizer.json"):
+                repeated.append("tokenizer.model")
             self._download(self._repo, [name for name in TOKENIZER_FILES if name not in repeated], sizes)
             tekken = _TEKKEN in sizes
         if tekken and not self.has(*VOCABULARY_FILES):
@@ -154,13 +192,30 @@ class ModelFolder:
             )
         return self.has(*VOCABULARY_FILES)
 
+    def _has_template(self) -> bool:
+        in_file = self.has("chat_template.jinja", "chat_template.json")
+        return in_file or "chat_template" in read_json(self.path / _TOKENIZER_CONFIG)
+
+    @cached_property
+    def _known(self) -> dict[str, int] | None:
+        assert self._repo is not None
+        return known_files(self._repo, self.path.name, CONFIG if self.has(CONFIG) else ADAPTER_CONFIG)
+
+    def _offered(self, repo: str) -> dict[str, int]:
+        """The commit's files and their sizes, or the error that says why the hub is out of reach."""
+        return self._known or list_files(repo, self.path.name)
+
+    def _warn_of_unknown(self, what: str) -> None:
+        message = f"the hub is out of reach, so {self._repo} runs without {what}, which it may have there"
+        warnings.warn(message, stacklevel=1)
+
     def _download(self, repo: str, names: Sequence[str], sizes: dict[str, int]) -> None:
         missing = {name: sizes[name] for name in names if name in sizes and not (self.path / name).exists()}
         download(repo, self.path.name, missing, self._progress)
 
 
 def _shards(entry: Path) -> list[str]:
-    return sorted(set(shard_map(entry).values())) if entry.suffix == ".json" else []
+    return sorted(set(shard_map(entry).values())) if entry.suffix == ".json" else shard_set(entry.name)
 
 
 def _lacks(where: str, what: str, files: Collection[str]) -> KvfoldError:
@@ -180,13 +235,13 @@ def _lacks(where: str, what: str, files: Collection[str]) -> KvfoldError:
 
 def _snapshot(repo: str, revision: str | None) -> Path:
     """The cache's folder for one commit, which is its name. Later files come from that commit even if `main` moves."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
+    for snapshot in snapshots(repo, revision):
+        if any((snapshot / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
+            return snapshot
     with hub_errors(repo):
-        for name in (CONFIG, ADAPTER_CONFIG):
-            if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
-                return Path(cached).parent
         try:
             return Path(hf_hub_download(repo, CONFIG, revision=revision, tqdm_class=reporting_bar(None, 0, 0))).parent
         except RemoteEntryNotFoundError:

@@ -79,7 +79,7 @@ class GgufFiles:
     def watch(self) -> Watch:
         return self._watch
 
-    def tensors(self, backend: Backend) -> Mapping[str, Unpacked]:
+    def tensors(self, backend: Backend | None) -> Mapping[str, Unpacked]:
         return self._tensors
 
     @cached_property

@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from kvfold.errors import File, KvfoldError, Option
 from kvfold.models.files import ollama
-from kvfold.models.files.gguf.names import models_among, parts_of, tag_of
-from kvfold.models.files.hub import download, list_files
+from kvfold.models.files.gguf.names import models_among, parts_of, tag_of, tagged
+from kvfold.models.files.hub import download, files_in, known_files, list_files, snapshots, without_host
 from kvfold.models.files.source import Progress, Source
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
@@ -22,7 +21,7 @@ def find_gguf(source: Source, revision: str | None, progress: Progress | None) -
     path = Path(os.path.expanduser(source))
     if isinstance(source, str) and not os.path.exists(path) and source.startswith(ollama.PREFIX):
         return find_gguf(ollama.find(source), revision, progress)
-    if isinstance(source, str) and not os.path.exists(path) and (named := _ON_HUB.fullmatch(source)):
+    if isinstance(source, str) and not os.path.exists(path) and (named := _ON_HUB.fullmatch(without_host(source))):
         return _fetch(named[1], named[2], revision, progress)
     if os.path.isdir(path) or not (path.suffix.lower() == ".gguf" or _starts_as_gguf(path)):
         return None
@@ -43,15 +42,13 @@ def _starts_as_gguf(path: Path) -> bool:
 
 def _fetch(repo: str, tag: str, revision: str | None, progress: Progress | None) -> Path:
     """The path of the first file. The network is used only for what the cache lacks."""
-    snapshot = _cached_snapshot(repo, revision or "main")
-    if snapshot is not None:
-        cached = _tagged(tag, (file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")))
-        if len(cached) == 1 and all((snapshot / part).exists() for part in parts_of(cached[0])):
-            return snapshot / cached[0]
-        if cached:  # the rest of a set must come from the same commit
-            revision = snapshot.name
+    if cached := _cached(repo, tag, revision):
+        snapshot, name = cached
+        if all((snapshot / part).exists() for part in parts_of(name)):
+            return snapshot / name
+        revision = snapshot.name  # the rest of a set must come from the same commit
     sizes = list_files(repo, revision)
-    found = _tagged(tag, sizes)
+    found = tagged(tag, sizes)
     if not found:
         choices = ", ".join(dict.fromkeys(map(tag_of, models_among(sizes)))) or "none at all"
         raise KvfoldError(f"{repo} has no GGUF file for {tag}: it has {choices}")
@@ -63,15 +60,14 @@ def _fetch(repo: str, tag: str, revision: str | None, progress: Progress | None)
     return download(repo, revision, {part: sizes[part] for part in parts}, progress)[0]
 
 
-def _tagged(tag: str, names: Iterable[str]) -> list[str]:
-    return [name for name in models_among(names) if tag.lower() in (name.lower(), tag_of(name).lower())]
-
-
-def _cached_snapshot(repo: str, revision: str) -> Path | None:
-    """The client finds a cached file only by its whole name, so follow the cache's documented layout."""
-    from huggingface_hub import constants
-
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    ref = folder / "refs" / revision
-    snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
-    return snapshot if snapshot.is_dir() else None
+def _cached(repo: str, tag: str, revision: str | None) -> tuple[Path, str] | None:
+    """A snapshot that holds some or all of the model, and the name of its first file."""
+    for snapshot in snapshots(repo, revision):
+        files = files_in(snapshot)
+        if len(found := tagged(tag, files)) != 1:
+            continue
+        # A cached UD-Q4_K_M must not stand in for a Q4_K_M that the repository has too.
+        exact = tag.lower() in (found[0].lower(), tag_of(found[0]).lower())
+        if exact or tagged(tag, known_files(repo, snapshot.name, files[0]) or files) == found:
+            return snapshot, found[0]
+    return None

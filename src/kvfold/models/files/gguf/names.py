@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|(?:MX|NV)FP4(?:_MOE)?|(?:BF|FP?)(?:16|32))", re.I)
-_COMPANION = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.I)  # files that come with a model, and are not one
+# Files that come with a model, and are not one. A whole model may have "MTP" later in its name.
+_COMPANION = re.compile(r"mmproj|imatrix|(^|/)mtp-|(eagle3|dflash|dspark)-[^/]*$", re.I)
 
 
 def parts_of(name: str) -> list[str]:
@@ -25,3 +26,10 @@ def tag_of(name: str) -> str:
     """What follows the colon in `owner/repo:Q4_K_M`. A name that states no quantization is its own tag."""
     tags: list[str] = _TAG.findall(name)
     return tags[-1].upper() if tags else name
+
+
+def tagged(tag: str, names: Iterable[str]) -> list[str]:
+    """The models that have this name or tag. If none has, Unsloth's, whose tags are often given without their UD-."""
+    models = models_among(names)
+    exact = [name for name in models if tag.lower() in (name.lower(), tag_of(name).lower())]
+    return exact or [name for name in models if tag_of(name) == f"UD-{tag.upper()}"]
