@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,6 +67,13 @@ def test_a_cut_that_comes_just_after_the_check_is_an_error_too(source, monkeypat
     cut(open_files(source).paths()[0])
     with pytest.raises(KvfoldError, match="can no longer be read"):
         logits(model)
+
+
+def test_watching_changes_neither_the_logits_nor_the_fingerprint(source):
+    model = load(source, None)
+    unwatched = replace(model, watch=None)
+    assert torch.equal(logits(model), logits(unwatched))
+    assert model.fingerprint == unwatched.fingerprint
 
 
 def test_a_file_that_is_only_linked_replaced_or_deleted_goes_on_serving(tmp_path):
