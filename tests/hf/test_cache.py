@@ -76,12 +76,14 @@ def test_a_window_bounds_the_memory():
     assert filled(model, tokens(1, 320)).nbytes == filled(model, tokens(1, 960)).nbytes
 
 
-def test_crop_counts_columns_and_takes_a_length():
+def test_crop_counts_columns_and_refuses_a_length():
     model, inputs = optimized(), padded([30, 12], "right")
     cache = filled(model, inputs["input_ids"], attention_mask=inputs["attention_mask"])
-    for argument, lengths in [(0, [30, 12]), (99, [30, 12]), (torch.tensor(-10), [20, 12]), (8, [8, 8]), (-99, [])]:
+    for argument, lengths in [(0, [30, 12]), (torch.tensor(-10), [20, 12]), (-12, [8, 8]), (-99, [])]:
         cache.crop(argument)
         assert [table.length for table in cache._rows.tables] == lengths
+    with pytest.raises(KvfoldError, match="takes -n"):
+        cache.crop(8)
 
 
 _OPERATIONS = st.one_of(

@@ -260,10 +260,12 @@ class PagedCache(Cache):
             state.activate_past_recording(**kwargs)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Given -n, drop the last n columns. A positive number is the length to keep, as in older transformers."""
+        """Given -n, drop the last n columns."""
         count, columns = operator.index(tokens_to_remove), self._rows.columns
-        if columns and count < columns:
-            self._rows.crop(count if count > 0 else max(0, columns + count))
+        if count > 0:
+            raise KvfoldError(f"crop takes -n, to drop the last n tokens, as in transformers, and not {count}")
+        if columns:
+            self._rows.crop(max(0, columns + count))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
