@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
 def samples(path):
@@ -42,4 +42,4 @@ def test_links_resolve(page):
 
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", PAGES["README.md"].read_text()))
-    assert listed == PAGES.keys() - {"README.md"}
+    assert listed == PAGES.keys() - {"README.md", "CHANGELOG.md"}

@@ -1,4 +1,4 @@
-"""Pins everything that users may rely on. `public.txt` gains lines, and never loses or changes one.
+"""Pins everything that users may rely on. A line of `public.txt` goes or changes only with a step in the changelog.
 
 After adding to the public surface, rewrite it with `python -m tests.test_public`.
 """
