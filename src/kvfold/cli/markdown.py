@@ -5,22 +5,22 @@ token does not grow with the reply.
 """
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar
 
-from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.live import Live
-from rich.markdown import CodeBlock, Markdown, MarkdownElement, TableElement
+from rich.markdown import CodeBlock, ListElement, ListItem, Markdown, MarkdownElement, TableElement
+from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
+from kvfold.cli.markup import content, parse
 from kvfold.cli.terminal import printable
 
-# With HTML or references on, `List<String>` and "[1]: a source" would vanish. The other two hide or repeat an address.
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-_PARSER.disable(["reference", "image", "autolink"])
 _LONG_LINES, _LONG_CHARACTERS = 40, 4000
 _FRAME_SECONDS = 0.04
 _WAIT_PER_DRAW = 15  # the model waits while a frame is drawn, so frames take at most this fraction of the time
@@ -41,17 +41,44 @@ class _Table(TableElement):
             yield table
 
 
+class _Item(ListItem):
+    marker: str
+
+    @classmethod
+    def create(cls, markdown: Markdown, token: Token) -> "_Item":
+        item = cls()
+        item.marker = token.info + token.markup
+        return item
+
+
+class _List(ListElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """Each item has the marker that it was written with, which may be a year or a minus sign."""
+        items = [item for item in self.items if isinstance(item, _Item)]
+        width = 2 + max((len(item.marker) for item in items), default=0)
+        style = console.get_style("markdown.item.number", default="none")
+        for item in items:
+            lines = console.render_lines(item.elements, options.update(width=options.max_width - width))
+            for index, line in enumerate(lines or [[]]):
+                yield Segment(("" if index else f"{item.marker} ").rjust(width), style)
+                yield from line
+                yield Segment.line()
+
+
 class _Markdown(Markdown):
     elements: ClassVar[dict[str, type[MarkdownElement]]] = {
         **Markdown.elements,
         "fence": _Code,
         "code_block": _Code,
         "table_open": _Table,
+        "bullet_list_open": _List,
+        "ordered_list_open": _List,
+        "list_item_open": _Item,
     }
 
     def __init__(self, source: str) -> None:
         super().__init__("", hyperlinks=False)  # so a link shows where it leads
-        self.parsed = _PARSER.parse(source)
+        self.parsed = parse(source)
         for token in (child for block in self.parsed for child in block.children or ()):
             if token.type == "softbreak":  # a model that breaks a line means it, as in a poem
                 token.type = "hardbreak"
@@ -107,20 +134,28 @@ class MarkdownStream:
                 live.stop()
 
     def _lines(self, source: str) -> list[Text]:
+        markdown = _Markdown(source)
+        lines = self._draw(markdown)
+        # Some text has no place in a drawing: a link's title, lists nested too deep, a table of too many columns.
+        if Counter(content(source, markdown.parsed)) - Counter("".join(line.plain for line in lines)):
+            lines = self._draw(Text(source))
+        filled = [index for index, line in enumerate(lines) if line]
+        return [Text()] * self._gap + lines[filled[0] : filled[-1] + 1] if filled else []
+
+    def _draw(self, text: Markdown | Text) -> list[Text]:
         lines = []
-        for segments in self._console.render_lines(_Markdown(source), pad=False):
-            # Markdown has its own ways to spell a control character, such as `&#12;`.
+        for segments in self._console.render_lines(text, pad=False):
+            # A link's address has its own ways to spell a control character, such as `&#12;`.
             line = Text.assemble(*((printable(each.text), each.style or "") for each in segments), no_wrap=True)
             line.rstrip()
             lines.append(line)
-        filled = [index for index, line in enumerate(lines) if line]
-        return [Text()] * self._gap + lines[filled[0] : filled[-1] + 1] if filled else []
+        return lines
 
 
 def _cut(source: str) -> _Cut | None:
     """Where the text can be divided, so that nothing still to come changes how the first part is drawn."""
     lines = source.split("\n")
-    tokens = _PARSER.parse("\n".join(lines[:-1]) + "\n")  # half a line may yet turn out to be anything
+    tokens = parse("\n".join(lines[:-1]) + "\n")  # half a line may yet turn out to be anything
     spans = [(token, token.map[0], token.map[1]) for token in tokens if token.map]
 
     def before(line: int, *, gap: bool, repeat: slice = slice(0)) -> _Cut:
