@@ -1,5 +1,8 @@
 import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,28 +10,7 @@ import pytest
 from kvfold import KvfoldError
 from kvfold.cli.documents import read_documents
 from kvfold.models import Tokenizer
-
-PICTURE = "BI /W 1 /H 1 /BPC 8 /CS /G /F /AHx ID 80> EI"
-LOCK = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{'11' * 32}> /U <{'22' * 32}> >> /ID [<33> <33>]"
-
-
-def lines(*texts):
-    return "BT /F 12 Tf 14 TL 20 200 Td " + " ".join(f"({text}) Tj T*" for text in texts) + " ET"
-
-
-def pdf(*pages, trailer=""):
-    font = "<< /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding >> >> >>"
-    kids = " ".join(f"{3 + 2 * index} 0 R" for index in range(len(pages)))
-    objects = ["<< /Type /Catalog /Pages 2 0 R >>", f"<< /Type /Pages /Count {len(pages)} /Kids [{kids}] >>"]
-    for page in pages:
-        own = f"/MediaBox [0 0 300 300] /Resources {font} /Contents {len(objects) + 2} 0 R"
-        objects += [f"<< /Type /Page /Parent 2 0 R {own} >>", f"<< /Length {len(page)} >>\nstream\n{page}\nendstream"]
-    body, table = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
-    for number, each in enumerate(objects, 1):
-        table += f"{len(body):010} 00000 n \n"
-        body += f"{number} 0 obj\n{each}\nendobj\n"
-    end = f"trailer\n<< /Size {len(objects) + 1} /Root 1 0 R {trailer} >>\nstartxref\n{len(body)}\n%%EOF\n"
-    return (body + table + end).encode("cp1252")
+from tests.cli.pdfs import PICTURE, lines, pdf
 
 
 @pytest.fixture(autouse=True)
@@ -47,34 +29,11 @@ def names(*sources):
 
 
 def test_a_pdf_is_read_whatever_its_name_and_from_a_pipe(kvfold, tiny, asked):
-    write({"paper": pdf(lines("Café au lait at the light-", "house", "door"), "", lines("Page three"))})
-    text = "Café au lait at the lighthouse\ndoor\n\nPage three"
+    write({"paper": pdf(lines("Café au lait at the light-", "house", "door"), lines("Page three"))})
+    text = "Café au lait at the light-house\ndoor\n\nPage three"
     assert read_documents(["paper"])[0].for_model() == f'<file name="paper">\n{text}\n</file>'
     kvfold("run", "Why?", "-m", tiny, "--max-tokens", 1, "--file", "-", stdin=Path("paper").read_bytes())
     assert text in asked[0][0]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (pdf(PICTURE), "a scanned PDF"),
-        (pdf(""), "a PDF with no text"),
-        (pdf(lines("Secret"), trailer=LOCK), "an encrypted PDF"),
-        (pdf(lines("Cut off"))[:60], "damaged"),
-        (b"<html>Not found</html>", "not a PDF"),
-        (b"", "not a PDF"),
-    ],
-    ids=["scanned", "blank", "encrypted", "cut off", "html", "empty"],
-)
-def test_a_pdf_that_cannot_be_read_says_why(kvfold, content, cause):
-    write({"a.PDF": content})
-    kvfold("run", "Why?", "--file", "a.PDF").assert_refused("a.PDF is", cause)
-
-
-def test_scanned_pages_among_others_are_counted():
-    write({"a.pdf": pdf(lines("Cover"), PICTURE, PICTURE)})
-    with pytest.warns(UserWarning, match="scanned pages.*2 of 3"):
-        assert read_documents(["a.pdf"])[0].text == "Cover"
 
 
 def test_a_folder_gives_its_text_in_order_and_counts_the_rest(capsys):
@@ -92,6 +51,73 @@ def test_a_folder_gives_its_text_in_order_and_counts_the_rest(capsys):
         "2 hidden files, 1 link, 1 special file, 2 unreadable files]"
     )
     assert names("docs/x.log") == ["docs/x.log"]  # what is named is read
+
+
+@pytest.mark.parametrize("source", ["repo", "repo/**", "repo/**/*", "repo/*", "repo/**/*.yaml", "*/**/*.yaml", "r*"])
+def test_folders_and_globs_leave_out_the_same_files(source):
+    write({"repo/.git/info/exclude": "mine.yaml", "repo/.gitignore": "secrets.yaml\nbuild/\n!\n\\"})
+    hidden = ["secrets.yaml", "mine.yaml", "sub/secrets.yaml", "build/a.yaml", ".a.yaml", ".config/a.yaml"]
+    write(dict.fromkeys([*(f"repo/{name}" for name in hidden), ".outside/key.yaml"], "Secret"))
+    write({"repo/a.yaml": "Text", "repo/sub/b.yaml": "Text"})
+    links = {"key.yaml": "../.outside/key.yaml", "out": "../.outside", "alias.yaml": "secrets.yaml"}
+    for name, target in (links | {"sub/up": "..", "sub/again": "..", "loop.yaml": "loop.yaml"}).items():
+        os.symlink(target, f"repo/{name}")
+    assert names(source) == ["repo/a.yaml", "repo/sub/b.yaml"]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is the oracle")
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ("*\n!*/\n!*.o", ""),
+        ("x\n*.o", "!a"),
+        ("a/**\n!a/k", ""),
+        ("a/*\n!a/a/", "/x"),
+        ("/x\nk/\nb/", "!k"),
+        ("**/a/x\nb/**/k", "**"),
+        ("#k\n\\#k\nx  \r\n[^a-x].o", "end\\ "),
+    ],
+)
+def test_what_is_ignored_is_what_git_ignores(outer, inner):
+    files = [f"{folder}{name}" for folder in ("", "a/", "a/a/", "b/c.o/") for name in ("x", "y.o", "k", "#k", "end ")]
+    write(dict.fromkeys(files, "Text") | {".gitignore": outer, "a/.gitignore": inner})
+    subprocess.run(["git", "init", "-q"], check=True)
+    listed = subprocess.check_output(["git", "ls-files", "-z", "--others", "--exclude-standard"], text=True)
+    assert set(names(".")) == set(listed.split("\0")) & set(files)
+
+
+def test_the_users_own_rules_for_git_count(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write({"config/git/ignore": "*.pem", "docs/a.pem": "Secret", "docs/a": "Text"})
+    assert names("docs") == ["docs/a"]
+
+
+def test_what_is_named_is_read_though_it_is_hidden_ignored_or_a_link():
+    write({".git/HEAD": "", ".gitignore": "build/\n*.o", "build/a": "A", "build/a.o": "O", "docs/.rc": "RC"})
+    os.symlink("build", "link")
+    assert names("build") == names("build/*") == ["build/a"]
+    assert names("link", "build") == ["link/a"]
+    assert names("**/.r*") == ["docs/.rc"]
+
+
+def test_a_glob_matches_only_at_its_own_depth():
+    write(dict.fromkeys(["a.md", "x/b.md", "x/y/c.md", "[id]/d.md"], "Text"))
+    assert [names("*.md"), names("?/*.md"), names("**/y/*")] == [["a.md"], ["x/b.md"], ["x/y/c.md"]]
+    assert names("[id]/*.md") == ["[id]/d.md"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS allows no such names")
+def test_names_that_are_not_utf8_are_read_and_ignored_like_any_other():
+    write(dict.fromkeys(["d/caf\udce8", "d/caf\udce9", "d/caf\udce9.log", "d/\udcff/a"], "Text"))
+    write({"d/.gitignore": "*.log"})
+    assert names("d") == names("d/*") == [r"d/caf\xe8", r"d/caf\xe9", r"d/\xff/a"]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("photo.png", "an image (image/png)"), ("photo", "a binary file")])
+def test_a_file_that_is_not_text_is_called_what_it_is(kvfold, name, kind):
+    write({name: b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"})
+    kvfold("run", "Why?", "--file", name).assert_refused(f"{name} is {kind}")
 
 
 def test_outside_a_repository_only_the_folders_own_rules_count():

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from kvfold.cli.reply import show
-from kvfold.cli.terminal import progress_bars
+from kvfold.cli.terminal import note, progress_bars
 from kvfold.engine import Chunk
 
 
@@ -42,3 +42,8 @@ def test_markdown_is_drawn_only_on_a_terminal(capsys, monkeypatch, terminal):
     show((chunk for chunk in [Chunk("", [5], completion=object(), content="**yes**")]), [])
     out = capsys.readouterr().out
     assert "\x1b[1myes" in out and "*" not in out if terminal else out == "**yes**\n"
+
+
+def test_the_bytes_of_a_name_that_is_not_utf8_are_spelled_out(capsys):
+    note("caf\udce9.txt")
+    assert capsys.readouterr().err == "caf\\xe9.txt\n"

@@ -1,8 +1,8 @@
 """From what `--file` names to documents: text files and PDFs, alone or found in a folder or by a glob."""
 
 import codecs
-import glob
 import io
+import mimetypes
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,8 @@ from pathlib import Path
 
 from kvfold.cli.terminal import counted, note, shares
 from kvfold.cli.text import MAX_CHARACTERS, STDIN, decode, name_of, opened, short_path
-from kvfold.errors import KvfoldError
+from kvfold.cli.walk import is_glob, walk
+from kvfold.errors import File, KvfoldError
 
 _MOST_WARNINGS = 5
 
@@ -37,7 +38,7 @@ def read_documents(sources: Sequence[str]) -> list[Document]:
     if "" in sources:  # as a path it would be the current folder
         raise KvfoldError("--file is empty: give it a file, a folder or a glob")
     paths = [Path(os.path.expanduser(source)) for source in sources]
-    taken = {_name(path) for path in paths if not _is_many(path)}
+    taken = {os.path.realpath(path) for path in paths if not _is_many(path)}
     documents: list[Document] = []
     length = 0
     for path in paths:
@@ -50,8 +51,7 @@ def read_documents(sources: Sequence[str]) -> list[Document]:
 
 
 def _is_many(path: Path) -> bool:
-    is_glob = not os.path.lexists(path) and glob.escape(str(path)) != str(path)
-    return path != STDIN and (is_glob or os.path.isdir(path))
+    return path != STDIN and (is_glob(path) or os.path.isdir(path))
 
 
 def _name(path: Path) -> str:
@@ -60,15 +60,24 @@ def _name(path: Path) -> str:
         return name_of(path)
     whole, here = Path(os.path.abspath(path)), Path.cwd()
     name = str(whole.relative_to(here)) if whole.is_relative_to(here) else short_path(whole)
-    return os.fsencode(name).decode(errors="replace")
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _read_one(path: Path) -> Document:
     with opened(path) as stream:
+        if _is_binary(path, stream):
+            raise KvfoldError(name_of(path), f" is {_binary_kind(path)}, and only UTF-8 text and PDFs can be read")
         document = _read(path, stream)
     if not document.text.strip():
-        raise KvfoldError(f"{name_of(path)} is empty")
+        raise KvfoldError(name_of(path), " is empty")
     return document
+
+
+def _binary_kind(path: Path) -> str:
+    media_type = mimetypes.guess_type(path)[0] or ""
+    kinds = {"image": "an image", "audio": "a sound recording", "video": "a video", "application": "a binary file"}
+    kind = kinds.get(media_type.partition("/")[0])
+    return f"{kind} ({media_type})" if kind else "a binary file or UTF-16"
 
 
 def _read(path: Path, stream: io.BufferedReader) -> Document:
@@ -91,18 +100,20 @@ def _is_binary(path: Path, stream: io.BufferedReader) -> bool:
 
 
 def _read_many(source: Path, taken: set[str]) -> Iterator[Document]:
-    """The files of a folder or a glob, but those whose names are `taken`. One that cannot be read stops no other."""
-    found = _find(source)
+    """The files of a folder or a glob, but those whose real paths are `taken`. An unreadable one stops no other."""
+    found = dict(walk(source))
+    if not found and is_glob(source):
+        raise KvfoldError("no file matches ", File(source))
     skipped: Counter[str] = Counter()
     read, repeated = 0, 0
     for path in sorted(found):
         if kind := found[path]:
             skipped[kind] += 1
-        elif _name(path) in taken:
+        elif os.path.realpath(path) in taken:
             repeated += 1
         elif isinstance(result := _read_found(path), Document):
             read += 1
-            taken.add(result.name)
+            taken.add(os.path.realpath(path))
             yield result
         elif isinstance(result, str):
             skipped[result] += 1
@@ -113,14 +124,12 @@ def _read_many(source: Path, taken: set[str]) -> Iterator[Document]:
     left_out = ", ".join(counted(count, kind) for kind, count in sorted(skipped.items()))
     summary = f"; skipped {left_out}" if skipped else ""
     if not read + repeated:
-        raise KvfoldError(f"{source} has no text files or PDFs to read{summary}")
+        raise KvfoldError(File(source), f" has no text files or PDFs to read{summary}")
     note(f"[{source}: read {counted(read, 'file')}{summary}]")
 
 
 def _read_found(path: Path) -> Document | str | KvfoldError:
     """The document, or the kind of file that is skipped, or why it cannot be read."""
-    if not os.path.isfile(path):  # a link to a folder could lead in a circle, and a pipe would never end
-        return "link" if os.path.islink(path) else "special file"
     try:
         with opened(path.absolute() if path == STDIN else path) as stream:
             if _is_binary(path, stream):
@@ -129,52 +138,3 @@ def _read_found(path: Path) -> Document | str | KvfoldError:
     except KvfoldError as error:
         return error
     return replace(document, named=True) if document.text.strip() else "empty file"
-
-
-def _find(source: Path) -> dict[Path, str | None]:
-    """Each path, with the kind of thing it is if it is to be skipped."""
-    matches = [source] if os.path.isdir(source) else [*map(Path, glob.glob(str(source), recursive=True))]
-    if not matches:
-        raise KvfoldError(f"no file matches {source}")
-    found: dict[Path, str | None] = {}
-    walked: set[Path] = set()
-    for path in sorted(matches):
-        if walked.isdisjoint(path.parents):  # `**` matches a folder, and all that is in it as well
-            if os.path.isdir(path):
-                walked.add(path)
-                found |= _walk(path)
-            else:
-                found[path] = None
-    return found
-
-
-def _walk(folder: Path) -> dict[Path, str | None]:
-    import rignore
-
-    root = folder.resolve()
-    # Outside a repository the folder's own .gitignore files still count, and those of the folders above it do not.
-    in_git = any(os.path.exists(each / ".git") for each in (root, *root.parents))
-    closed: set[Path] = set()
-
-    def is_closed(path: Path) -> bool:
-        """A folder that cannot be listed would end the walk."""
-        if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK):
-            closed.add(path)
-        return path in closed
-
-    walk = rignore.walk(
-        root,
-        ignore_hidden=True,
-        read_ignore_files=False,
-        require_git=in_git,
-        read_parents_ignores=in_git,
-        should_exclude_entry=is_closed,
-    )
-    kept = {root, *walk}
-    folders = {path for path in kept if os.path.isdir(path) and not path.is_symlink()}
-    found: dict[Path, str | None] = {}
-    for path in (path for each in folders for path in each.iterdir() if path not in folders and path.name != ".git"):
-        why = "hidden" if path.name.startswith(".") else "unreadable" if path in closed else "git-ignored"
-        kind = f"{why} {'folder' if os.path.isdir(path) else 'file'}"
-        found[folder / path.relative_to(root)] = None if path in kept else kind
-    return found

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 # Control characters in a model's reply or a file's name could drive the terminal. Tab and newline are text.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
+_CONTROLS |= {0xDC00 + byte: f"\\x{byte:02x}" for byte in range(128, 256)}  # the bytes of a name that is not UTF-8
 _MOST_SHARES = 10
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
-from kvfold.errors import KvfoldError
+from kvfold.errors import File, KvfoldError
 
 STDIN = Path("-")
 MAX_CHARACTERS = 64_000_000  # some 16 million tokens: past any context, and it ends an endless stream
@@ -19,7 +19,7 @@ def read_text(path: Path, *, may_be_empty: bool = False) -> str:
     with opened(path) as stream:
         text = decode(stream, name_of(path))
     if not (may_be_empty or text.strip()):
-        raise KvfoldError(f"{name_of(path)} is empty")
+        raise KvfoldError(name_of(path), " is empty")
     return text
 
 
@@ -32,11 +32,11 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
             with path.open("rb") as file:
                 yield file
     except OSError as error:
-        raise KvfoldError(f"cannot read {name_of(path)}: {error.strerror}") from error
+        raise KvfoldError("cannot read ", name_of(path), f": {error.strerror}") from error
 
 
-def name_of(path: Path) -> str:
-    return "standard input" if path == STDIN else str(path)
+def name_of(path: Path) -> File:
+    return File("standard input" if path == STDIN else path)
 
 
 def short_path(path: Path) -> str:
@@ -45,16 +45,16 @@ def short_path(path: Path) -> str:
     return str("~" / path.relative_to(home) if path.is_relative_to(home) else path)
 
 
-def decode(stream: io.BufferedReader, name: str) -> str:
+def decode(stream: io.BufferedReader, name: File) -> str:
     reader = io.TextIOWrapper(stream, encoding="utf-8-sig")
     try:
         text = reader.read(MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
-        raise KvfoldError(f"{name} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
+        raise KvfoldError(name, f" is not UTF-8 text ({error.reason}): save it as UTF-8") from error
     finally:
         reader.detach()
     if "\0" in text:  # UTF-16 without a BOM is valid UTF-8, with every other character a NUL
-        raise KvfoldError(f"{name} holds NUL bytes, as UTF-16 and binary files do: save it as UTF-8 text")
+        raise KvfoldError(name, " holds NUL bytes, as UTF-16 and binary files do: save it as UTF-8 text")
     if len(text) > MAX_CHARACTERS:
-        raise KvfoldError(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters")
+        raise KvfoldError(name, f" is longer than the limit of {MAX_CHARACTERS:,} characters")
     return text
