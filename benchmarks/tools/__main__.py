@@ -1,6 +1,6 @@
 """How often a real model makes the right tool calls, and then gives the right answer, with default settings.
 
-python -m benchmarks.tools [MODEL] [--weights int8 int4] [--threads N] [--verbose]
+python -m benchmarks.tools [MODEL] [--weights int8 int4] [--think | --no-think] [--threads N] [--verbose]
 """
 
 import argparse
@@ -11,8 +11,8 @@ import kvfold
 from benchmarks.tools import held_out, tuning
 from benchmarks.tools.task import Task
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-ROUNDS, TOKENS = 4, 160  # a loop or a reply that needs more has failed
+MODEL = "HuggingFaceTB/SmolLM3-3B"
+ROUNDS, TOKENS = 4, 1024  # a loop or a reply that needs more has failed
 
 
 @dataclass(frozen=True)
@@ -21,24 +21,25 @@ class Attempt:
     answer: str
 
 
-def attempt(llm: kvfold.LLM, task: Task) -> Attempt:
+def attempt(llm: kvfold.LLM, task: Task, think: bool | None) -> Attempt:
     """The loop that an agent runs."""
     messages, calls = task.opening(), []
     for _ in range(ROUNDS):
-        reply = llm.chat(messages, tools=task.tools, max_tokens=TOKENS)
+        reply = llm.chat(messages, tools=task.tools, max_tokens=TOKENS, think=think, seed=0)
         if not reply.tool_calls:
             return Attempt(calls, reply.content)
-        messages.append({"role": "assistant", "content": reply.content, "tool_calls": reply.tool_calls})
+        said = {"content": reply.content, "reasoning_content": reply.reasoning or None, "tool_calls": reply.tool_calls}
+        messages.append({"role": "assistant"} | said)
         for call in reply.tool_calls:
             calls.append((call["function"]["name"], call["function"]["arguments"]))
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": task.result(*calls[-1])})
     return Attempt(calls, "")
 
 
-def score(llm: kvfold.LLM, tasks: list[Task], *, verbose: bool) -> str:
+def score(llm: kvfold.LLM, tasks: list[Task], *, think: bool | None, verbose: bool) -> str:
     by_rounds: dict[int, list[tuple[bool, bool]]] = {0: [], 1: [], 2: []}
     with ThreadPoolExecutor(len(tasks)) as threads:  # a batch is faster, and gives the same replies
-        attempts = list(threads.map(lambda task: attempt(llm, task), tasks))
+        attempts = list(threads.map(lambda task: attempt(llm, task, think), tasks))
     for task, done in zip(tasks, attempts, strict=True):
         marks = task.called_rightly(done.calls), task.answered_rightly(done.answer)
         by_rounds[len(task.steps)].append(marks)
@@ -55,7 +56,8 @@ def score(llm: kvfold.LLM, tasks: list[Task], *, verbose: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
-    parser.add_argument("--weights", nargs="+", default=["int8", "int4"])
+    parser.add_argument("--weights", nargs="+", default=[None])
+    parser.add_argument("--think", action=argparse.BooleanOptionalAction)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--verbose", action="store_true", help="show each task that failed")
     args = parser.parse_args()
@@ -63,7 +65,7 @@ def main() -> None:
     for weights in args.weights:
         with kvfold.LLM(args.model, weights=weights, threads=args.threads) as llm:
             for name, tasks in (("tuning", tuning.TASKS), ("held out", held_out.TASKS)):
-                print(f"{weights}, {name}. {score(llm, tasks, verbose=args.verbose)}", flush=True)
+                print(f"{llm.weights}, {name}. {score(llm, tasks, think=args.think, verbose=args.verbose)}", flush=True)
 
 
 if __name__ == "__main__":

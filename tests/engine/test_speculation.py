@@ -15,7 +15,8 @@ def dictate(llm, prompt, reply, **options):
     script = Script(reply)
     _, chunks = submit(llm, prompt, script, **{"max_tokens": len(reply), **options})
     finish(llm)
-    assert script.accepted == chunks[-1].completion.token_ids, "the grammar saw a token that was not emitted"
+    said = [token for token in chunks[-1].completion.token_ids if token != 2]  # a grammar is not told of the end
+    assert script.accepted == said, "the grammar saw a token that was not emitted"
     return chunks
 
 

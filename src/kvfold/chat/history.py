@@ -5,7 +5,7 @@ far, so a later message never changes how earlier ones are rendered, and their p
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, takewhile
@@ -60,7 +60,7 @@ def _tidy(message: Mapping[str, Any], template: Template) -> Json:
 
 def _fit_content(content: Any, role: str, template: Template) -> Any:
     """A list of text parts, or a tool's result that is data. Some templates write nothing for either."""
-    parts = content if isinstance(content, list | tuple) else [None]
+    parts: Sequence[Any] = content if isinstance(content, list | tuple) else [None]
     if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         return content if template.shows_parts(role) else "\n".join(part["text"] for part in parts)
     if role == "tool" and not template.data_results:

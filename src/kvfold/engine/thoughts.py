@@ -40,8 +40,8 @@ class ThoughtCloser:
     def allowed(self, grammar: Mask | None) -> Mask | None:
         """A model may always try to end its turn in a thought. Straight after one, it must say something."""
         thinking = self._reply.thinking
-        if thinking and grammar is None:
-            return None
+        if thinking and (grammar is None or self._reply.inside_character):
+            return grammar
         only_thought = bool(self._thought or self._reply.pieces) and not self._reply.has_answer
         if not thinking and not (only_thought and self._since_thought < _PATIENCE):
             return grammar

@@ -81,7 +81,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset({"+", "*", "**"})
 
-    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         return _checked(super().call(context, function, *args, **keywords))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -99,13 +99,13 @@ class _Metering(NodeTransformer):
     """Adds the checks for which Jinja's sandbox has no hook."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **keywords: Any) -> nodes.Node:
-        node = super().generic_visit(node)
+        super().generic_visit(node)  # it changes the node in place
         if isinstance(node, nodes.For):
             node.iter = _through("each_checked", node.iter)
         return _through("checked", node) if isinstance(node, nodes.Concat | nodes.Filter) else node
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Expr:
+def _through(name: str, node: nodes.Node) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
