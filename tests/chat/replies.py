@@ -1,5 +1,9 @@
 """Replies as plain text, read by the parser and judged by the grammar."""
 
+import random
+
+import numpy as np
+
 from kvfold.chat.constraint import GrammarCompiler
 from kvfold.chat.forms import FORMS
 from kvfold.chat.grammar import reply_grammar
@@ -46,3 +50,22 @@ def accepts(constraint, text):
 def check(constraint, good, bad):
     assert [text for text in good if not accepts(constraint, text)] == []
     assert [text for text in bad if accepts(constraint, text)] == []
+
+
+def wander(constraint, start, seed, longest=10_000):
+    """A random text that the grammar allows, or None if it runs too long. It leans to what ends a value."""
+    rng, constraint, text = random.Random(seed), constraint.copy(), start.encode()
+    for byte in text:
+        constraint.accept(byte)
+    ends, wanted = ['"', "'", '<|"|>', "\n</parameter>\n", "</arg_value>", "]", "}", ", ", "\\"], b""
+    ends += ["</parameter>", "</function>\n</tool_call>"]
+    while not (allowed := constraint.allowed())[EOS[0]]:
+        assert allowed.any(), text
+        if len(text) > longest:
+            return None
+        wanted = wanted or (rng.choice(ends).encode() if rng.random() < 0.4 else b"")
+        fits = wanted and allowed[wanted[0]]
+        token, wanted = (wanted[0], wanted[1:]) if fits else (int(rng.choice(np.flatnonzero(allowed))), b"")
+        constraint.accept(token)
+        text += TOKENS[token]
+    return text.decode()

@@ -1,19 +1,17 @@
 """The parser and the grammar of every form agree with each other."""
 
 import json
-import random
 import re
 from functools import cache
 from itertools import pairwise
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfold.chat.forms import FORMS
-from tests.chat.replies import EOS, TOKENS, accepts, compiled, parse, tool
+from tests.chat.replies import accepts, compiled, parse, tool, wander
 
 POINT = {"type": "object", "properties": {"x": {"type": "number"}, "y": {"enum": ["up", 1, None]}}, "required": ["x"]}
 SCHEMA = {
@@ -82,21 +80,6 @@ def test_valid_calls_are_allowed_and_read_back(form, calls):
         assert calls_in(text, form) == calls
         assert accepts(grammar(form, must_call=True), text)
         assert accepts(grammar(form, must_call=False), text)
-
-
-def wander(constraint, start, seed):
-    """A random text that the grammar allows. It leans to what ends a value, or few would ever end."""
-    rng, constraint, text = random.Random(seed), constraint.copy(), start.encode()
-    for byte in text:
-        constraint.accept(byte)
-    ends, wanted = ['"', "'", '<|"|>', "\n</parameter>\n", "</arg_value>", "]", "}", ", ", "\\"], b""
-    while not (allowed := constraint.allowed())[EOS[0]]:
-        wanted = wanted or (rng.choice(ends).encode() if rng.random() < 0.4 else b"")
-        fits = wanted and allowed[wanted[0]]
-        token, wanted = (wanted[0], wanted[1:]) if fits else (int(rng.choice(np.flatnonzero(allowed))), b"")
-        constraint.accept(token)
-        text += TOKENS[token]
-    return text.decode()
 
 
 @every_form

@@ -7,7 +7,7 @@ import pytest
 
 from kvfold.chat.forms import FORMS
 from kvfold.errors import SchemaError
-from tests.chat.replies import EOS, TOKENS, accepts, check, compiled, tool
+from tests.chat.replies import EOS, TOKENS, accepts, check, compiled, parse, tool
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
 
@@ -108,12 +108,14 @@ def test_forced_text_survives_a_tokenizer_that_adds_a_space():
         ("uniqueItems", pydantic.TypeAdapter(set[str]).json_schema(), ["a"]),
     ],
 )
-def test_a_keyword_that_cannot_be_enforced_is_skipped_unless_strict(keyword, member, value):
+def test_a_keyword_that_cannot_be_enforced_is_named_in_a_warning_or_if_strict_in_an_error(keyword, member, value):
     schema = {"type": "object", "properties": {"a": member}, "required": ["a"]}
-    check(compiled(schema=schema), [json.dumps({"a": value})], ['{"a": 1}', "{}"])
+    with pytest.warns(UserWarning, match=f"answers.*'{keyword}'"):
+        check(compiled(schema=schema), [json.dumps({"a": value})], ['{"a": 1}', "{}"])
     for form in ("hermes", "gemma4"):
         good, *bad = (FORMS[form].blocks[0].write([("f", each)]) for each in ({"a": value}, {"a": 1}, {}))
-        check(compiled(form, tools=[tool("f", schema)], must_call=True), [good], bad)
+        with pytest.warns(UserWarning, match=f"tool 'f'.*'{keyword}'"):
+            check(compiled(form, tools=[tool("f", schema)], must_call=True), [good], bad)
     with pytest.raises(SchemaError, match=f"tool 'f'.*'{keyword}'"):
         compiled(tools=[tool("f", schema, strict=True)])
     with pytest.raises(SchemaError, match=f"'{keyword}'"):
@@ -133,6 +135,10 @@ BAD_SCHEMAS = [
     {"type": "integer", "minimum": 2, "maximum": 1},
     {"$ref": "#/nowhere"},
     {"$ref": "#"},
+    {"anyOf": {}},
+    {"enum": ["\ud83d"]},
+    {"prefixItems": [True] * 20_000},
+    {"allOf": [{"anyOf": [{"minimum": index}, {"maximum": index}]} for index in range(40)]},
     {"properties": {str(key): {} for key in range(1025)}},
 ]
 
@@ -161,7 +167,17 @@ def test_a_chain_of_references_cannot_overflow_the_stack(link):
     assert accepts(compiled(schema=chain(200, 0)), '{"a": 1}')
     assert accepts(compiled(tools=[tool("f", chain(200, 0))], must_call=True), call("f", {"a": 1}))
     with pytest.raises(SchemaError, match="levels deep"):
-        compiled(schema=chain(200, 40))
+        compiled(schema=chain(200, 3))
+
+
+def test_cycles_of_references_that_multiply_are_refused():
+    def cycle(name, length):
+        links = ({"$ref": f"#/$defs/{name}{(index + 1) % length}"} for index in range(length))
+        return {f"{name}{index}": {"type": "array", "items": link} for index, link in enumerate(links)}
+
+    schema = {"allOf": [{"$ref": "#/$defs/a0"}, {"$ref": "#/$defs/b0"}], "$defs": cycle("a", 61) | cycle("b", 67)}
+    with pytest.raises(SchemaError, match="levels deep"):
+        compiled(schema=schema)
 
 
 def test_a_remote_reference_is_never_fetched():
@@ -170,7 +186,97 @@ def test_a_remote_reference_is_never_fetched():
         for fields in ({"schema": schema, "strict": True}, {"tools": [tool("f", schema, strict=True)]}):
             with pytest.raises(SchemaError, match="never fetched"):
                 compiled(**fields)
-        assert accepts(compiled(tools=[tool("f", schema)]), call("f", {"a": 1}))
+        with pytest.warns(UserWarning, match="never fetched"):
+            assert accepts(compiled(tools=[tool("f", schema)]), call("f", {"a": 1}))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+def test_an_answer_has_only_the_keys_that_its_schema_lists_and_in_their_order():
+    inner = {"allOf": [{"properties": {"x": {}}}, {"properties": {"y": {}}}]}
+    schema = {"type": "object", "properties": {"a": {}, "b": inner, "c": {}}, "required": ["b"]}
+    good = ['{"b": {}}', '{"a": 1, "b": {"x": 1, "y": 2}, "c": {"free": 1}}']
+    check(compiled(schema=schema), good, ['{"b": {}, "d": 1}', '{"b": {"z": 1}}', '{"b": {}, "a": 1}', '{"a": 1}'])
+    check(compiled(schema=schema | {"additionalProperties": True}), ['{"b": {}, "d": 1, "e": 2}'], [])
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen3_coder"])
+def test_512_tools_with_no_choice(form):
+    def schema(index):
+        return {"properties": {f"n{index}": {"type": "integer"}, "s": {"type": "string"}}, "required": [f"n{index}"]}
+
+    write = FORMS[form].blocks[0].write
+    good = ["prose", write([("f511", {"s": "a", "n511": 1})]), '{"name": "f51", "arguments": {"n51": 1}}']
+    bad = [write([("f511", {"n51": 1})]), '{"name": "f51", "arguments": {"n511": 1}}']
+    check(compiled(form, tools=[tool(f"f{index}", schema(index)) for index in range(512)]), good, bad)
+
+
+def test_json_that_names_no_tool_is_free_text_in_which_a_call_may_begin():
+    good = ['{"name": "', '{"name": "counter", "arguments": 1}', f'{{"name": "{ONE}', '{"name": "<think><']
+    bad = [
+        '{"name": "<tool_call>?',
+        '{"name": "a"}\n{"name": "count", "arguments": {}}',
+        '{"name": "<think><tool_call>?',
+    ]
+    check(compiled(tools=TOOLS), good, bad)
+
+
+@pytest.mark.parametrize("thought", ["", "a </thi", "<tool_call>", ONE[:30], ONE])
+def test_a_thought_can_be_closed_or_ended_anywhere(thought):
+    check(compiled(tools=TOOLS), [f"<think>{thought}", f"<think>{thought}</think>{ONE}"], [])
+    check(compiled(tools=TOOLS, must_call=True, thinking=True), [f"{thought}</think>{ONE}"], [])
+
+
+TWO_STRINGS = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}, "n": {"type": "integer"}}}
+XML = "<p>\n  <parameter>1</parameter>\n  <parameter>2</parameter> b\n</p>"
+
+
+@pytest.mark.parametrize(
+    ("members", "arguments"),
+    [
+        ("<parameter=a>\nx</parameter>\n<parameter=b>\ny</parameter>\n", {"a": "x", "b": "y"}),
+        ("<parameter=n>\n1</parameter><parameter=a>\nx</parameter>", {"n": 1, "a": "x"}),
+        ("<parameter=a>\n</parameter>\n<parameter=b>\ny\n\n</parameter>\n", {"a": "", "b": "y\n"}),
+        ("<parameter=b>\ny\n</parameter>\n<parameter=a>\nx\n", {"b": "y", "a": "x"}),
+        ("<parameter=a>\n</function> x", {"a": "</function> x"}),
+        ("<parameter=a>\nx\n</parameter>\n<parameter=n>\n12\n", {"a": "x", "n": 12}),
+        (f"<parameter=a>\n{XML}\n</parameter>\n", {"a": XML}),
+    ],
+)
+def test_a_parameters_closing_tag_may_be_misplaced_or_left_out(members, arguments):
+    tools = [tool("f", TWO_STRINGS | {"required": ["a"]})]
+    text = f"<tool_call>\n<function=f>\n{members}</function>\n</tool_call>\n" * 2
+    expected = ("", "", [["f", json.dumps(arguments)]] * 2)
+    assert parse([text], tools, "qwen3_coder") == parse(text, tools, "qwen3_coder") == expected
+    lacking = "<tool_call>\n<function=f>\n<parameter=b>\ny\n</function>\n</tool_call>"
+    for must_call in (True, False):
+        check(compiled("qwen3_coder", tools=tools, must_call=must_call), [text.strip()], [lacking])
+
+
+@pytest.mark.parametrize("name", ["read", "functions.read", "find"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to={} <|constrain|>json",
+        "<|channel|>analysis to={}",
+        " to={}<|channel|>commentary json",
+        "<|channel|>analysis<|message|><|end|><|start|>assistant to={}<|channel|>commentary json",
+    ],
+)
+def test_harmony_may_leave_out_the_namespace(header, name):
+    tools, start = [tool("read", COUNT), tool("find", COUNT)], header.format(name) + "<|message|>"
+    assert parse(start + '{"n": 1}', tools, "harmony") == ("", "", [[name.removeprefix("functions."), '{"n": 1}']])
+    for must_call in (True, False):
+        constraint = compiled("harmony", tools=tools, must_call=must_call, may_think=True)
+        check(constraint, [start + '{"n": 1}'], [start + "{}"])
+
+
+@pytest.mark.parametrize("kind", ["", " <|constrain|>json", "<|constrain|>json", " json"])
+def test_harmonys_answer_is_bare_whatever_its_header(kind):
+    text = f'<|channel|>final{kind}<|message|>{{"n": 1}}'
+    assert parse(text, form="harmony") == parse(text, TOOLS, "harmony", in_json=True) == ("", '{"n": 1}', [])
+    assert accepts(compiled("harmony", schema=COUNT), text)
+    prose = f"<|channel|>final{kind}<|message|>to=now, send(to=now)"
+    assert parse(prose, TOOLS, "harmony") == ("", "to=now, send(to=now)", [])
+    assert accepts(compiled("harmony", tools=TOOLS), prose)

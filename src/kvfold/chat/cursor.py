@@ -61,9 +61,9 @@ class Cursor:
             self.skip(match)
         return match
 
-    def skip(self, match: Match) -> None:
-        """Move past what `peek` has just found."""
-        self._at = match.end()
+    def skip(self, match: Match, group: int | str = 0) -> None:
+        """Move past what `peek` has just found, or past one group of it."""
+        self._at = match.end(group)
 
     def cut_short(self, pattern: Pattern) -> bool:
         """Whether the text ended in the middle of a match, which is then skipped."""

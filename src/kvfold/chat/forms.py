@@ -27,6 +27,14 @@ class Syntax:
     escapes: bool = True  # without backslash escapes, a string cannot hold its own end
     pythonic: bool = False  # True, False and None are words too
     inner: "Syntax | None" = None  # of the lists and objects among the values, if it differs
+    # The end of the call, where models may leave out the last `after`, and the line breaks around any.
+    unclosed: str = ""
+    last: bool = False  # this is the syntax of a value that runs into `unclosed`
+
+    @property
+    def tag(self) -> str:
+        """What ends a bare value."""
+        return self.after.strip()
 
     def write(self, value: Any) -> str:
         """An object of arguments, or one value."""
@@ -51,7 +59,9 @@ _PYTHON_VALUES = Syntax(quotes=('"', "'"), pythonic=True)
 _PYTHON = replace(_PYTHON_VALUES, open="(", key=KEY, colon="=", close=")", inner=_PYTHON_VALUES)
 _GEMMA = Syntax(key=KEY, colon=":", comma=",", quotes=('<|"|>',), escapes=False, pythonic=True)
 _TAGGED = Syntax(open="", comma="", close="", quotes=(), escapes=False, pythonic=True, inner=JSON)
-_QWEN = replace(_TAGGED, key=f"<parameter={KEY}>", colon="\n", after="\n</parameter>\n")
+_QWEN = replace(
+    _TAGGED, key=f"<parameter={KEY}>", colon="\n", after="\n</parameter>\n", unclosed="</function>\n</tool_call>"
+)
 _GLM = replace(_TAGGED, key=f"<arg_key>{KEY}</arg_key>", colon="<arg_value>", after="</arg_value>")
 
 
@@ -60,6 +70,7 @@ class Block:
     """A run of calls: `open`, `lead`, the calls with `comma` between them, and `close`."""
 
     open: str  # free text ends here
+    first: bool = False  # `open` is too common to end free text, and opens a call only where a message starts
     lead: str = ""
     call: tuple[str, ...]  # the ways to spell one, the usual one first
     syntax: Syntax = JSON
@@ -100,7 +111,9 @@ class Form:
     blocks: tuple[Block, ...]  # the usual one first
     thought: Thought = THINK
     answer: str = ""  # markup that comes before an answer
+    other_answers: tuple[str, ...] = ()  # other ways to spell that
     markup: tuple[str, ...] = ()  # other text that is no part of it
+    header: str = ""  # a pattern for more such text, which starts as `answer` does
     ends: tuple[str, ...] = ()  # tokens that end a reply, which generation_config.json may not list
     parallel: bool = True
 
@@ -136,10 +149,9 @@ _HERMES = Block(open="<tool_call>", lead="\n", call=_OBJECT, close="\n</tool_cal
 _LIST = Block(open="<tool_call>", lead="[", call=_OBJECT, comma=", ", close="]</tool_call>", gap="\n")
 _FUNCTION = Block(open="<function=", call=(f"{NAME}>\n{ARGUMENTS}</function>",), syntax=_QWEN, gap="\n")
 _MISTRAL = Block(open="[TOOL_CALLS]", call=(f"{NAME}[ARGS]{ARGUMENTS}", f"{NAME}[CALL_ID]{ID}[ARGS]{ARGUMENTS}"))
+_KINDS = (" <|constrain|>json", "<|constrain|>json", " json", "")
 _HARMONY = tuple(
-    f"{NAME}{channel}{kind}<|message|>{ARGUMENTS}"
-    for channel in ("", "<|channel|>commentary")
-    for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
+    f"{NAME}{channel}{kind}<|message|>{ARGUMENTS}" for channel in ("", "<|channel|>commentary") for kind in _KINDS
 )
 _CALLS, _CALL, _SEPARATOR = "<｜tool▁calls▁{}｜>", "<｜tool▁call▁{}｜>", "<｜tool▁sep｜>"  # noqa: RUF001
 
@@ -154,12 +166,15 @@ FORMS = {
     "harmony": Form(
         signs=("<|channel|>commentary",),
         blocks=tuple(
-            Block(open=f"{channel} to=functions.", call=_HARMONY)
-            for channel in ("<|channel|>commentary", "<|channel|>analysis", "")
+            Block(open=f"{start} to=", first=not start, lead=lead, call=_HARMONY)
+            for start in ("<|channel|>commentary", "<|channel|>analysis", "<|start|>assistant", "")
+            for lead in ("functions.", "")
         ),
         thought=THOUGHTS[0],
         answer="<|channel|>final<|message|>",
-        markup=("<|channel|>commentary<|message|>", "<|start|>assistant", "<|end|>"),
+        other_answers=tuple(f"<|channel|>final{kind}<|message|>" for kind in _KINDS[:-1]),
+        markup=("<|start|>assistant", "<|end|>"),
+        header=r"<\|channel\|>(?:final|commentary|analysis )[^<]{0,256}(?:<\|constrain\|>[^<]{0,32})?<\|message\|>",
         ends=("<|call|>", "<|return|>"),
         parallel=False,
     ),

@@ -10,8 +10,8 @@ from typing import Literal
 import regex
 
 from kvfold.chat import forms
-from kvfold.chat.arguments import allows
 from kvfold.chat.cursor import SPACE, Cursor, Match, Pattern, Reader, exact, loose
+from kvfold.chat.expansion import arguments_of
 from kvfold.chat.forms import ARGUMENTS, Block, Form
 from kvfold.chat.request import Json, Tool
 from kvfold.chat.values import BrokenCallError, ValueReader
@@ -40,10 +40,13 @@ class _ContentParser:
     def __init__(self, form: Form, tools: Sequence[Tool], *, in_json: bool = False) -> None:
         self._form, self._in_json = form, in_json
         self._tools = {tool.name: tool for tool in tools}
-        self._openings = list(dict.fromkeys(block.open.strip() for block in form.blocks if block.open and tools))
-        self._markup = [text for text in (form.answer, *form.markup, *(form.closing_tags if tools else ())) if text]
+        blocks = [block for block in form.blocks if block.open and tools]
+        self._openings = list(dict.fromkeys(block.open.strip() for block in blocks if not block.first))
+        self._first_openings = list(dict.fromkeys(block.open.strip() for block in blocks if block.first))
+        markup = [text for text in (form.answer, *form.markup, *(form.closing_tags if tools else ())) if text]
+        self._markup = [*map(exact, markup), *([regex.compile(form.header)] if form.header else [])]
         self._strays = bool(tools) and not (in_json and form.blocks[0].open)
-        firsts = {text[0] for text in (*self._openings, *self._markup)} | set("<\n" if self._strays else "")
+        firsts = {text[0] for text in (*self._openings, *markup)} | set("<\n" if self._strays else "")
         self._starts = regex.compile("|".join(map(regex.escape, sorted(firsts))) or "(?!)")
         self._cursor = Cursor()
         self._pieces: list[Piece] = []
@@ -76,11 +79,15 @@ class _ContentParser:
     def _content(self) -> Reader[bool]:
         """Text up to the end of the next calls. False if there are none."""
         cursor, first = self._cursor, True
+        for opening in self._first_openings:
+            if (yield from cursor.take(loose(opening))):
+                yield from self._block(opening)
+                return True
         while (yield from cursor.more()):
             if first or not self._in_json:
                 if (yield from self._calls(first)):
                     return True
-                if (yield from self._first_of(map(exact, self._markup))):
+                if (yield from self._first_of(self._markup)):
                     first = self._trim = True
                     continue
             text = cursor.run(self._starts)
@@ -93,7 +100,7 @@ class _ContentParser:
         cursor = self._cursor
         for opening in self._openings:
             if (yield from cursor.take(exact(opening))):
-                yield from self._block([block for block in self._form.blocks if block.open.strip() == opening])
+                yield from self._block(opening)
                 return True
         for pattern in (_STRAY_IN_TAG, _STRAY_FIRST if first else _STRAY_ON_LINE) if self._strays else ():
             if (found := (yield from cursor.peek(pattern))) and found[1] in self._tools:
@@ -104,8 +111,9 @@ class _ContentParser:
                 return True
         return False
 
-    def _block(self, blocks: list[Block]) -> Reader[None]:
+    def _block(self, opening: str) -> Reader[None]:
         """The calls after an opening tag, which several kinds of block may share."""
+        blocks = [block for block in self._form.blocks if block.open.strip() == opening]
         for block in blocks:
             if (yield from self._spelled_call(block, block.lead)):
                 while block.comma is not None and (yield from self._spelled_call(block, block.comma)):
@@ -136,7 +144,7 @@ class _ContentParser:
             if syntax is None:
                 emit("{}")
             else:
-                yield from ValueReader(self._cursor, emit).members(syntax, tool and tool.parameters)
+                yield from ValueReader(self._cursor, emit).arguments(syntax, tool)
         except BrokenCallError:
             return
         if not (found := (yield from self._first_of(map(loose, tails)))):
@@ -233,11 +241,12 @@ class ReplyParser(_ContentParser):
         self._emit_text("reasoning", text, len(self._held))
 
     def _held_calls(self) -> list[Piece]:
-        """No grammar applies inside a thought, so these are checked against it here."""
+        """No grammar applies inside a thought, so these are checked against their schemas here."""
         pieces = self._new_trial().feed(self._held, last=True) if self._trial else []
         calls = [call["function"] for call in CallCollector().add(pieces)]
         whole = len(calls) == sum(piece.kind in ("call", "content") for piece in pieces)
-        valid = (call["name"] in self._tools and allows(self._tools[call["name"]], call["arguments"]) for call in calls)
+        tools = [(self._tools.get(call["name"]), call["arguments"]) for call in calls]
+        valid = (tool and arguments_of(tool).admits(arguments) for tool, arguments in tools)
         return pieces if whole and (self._parallel or len(calls) == 1) and all(valid) else []
 
 
