@@ -4,6 +4,7 @@ import pytest
 
 from kvfold import LLM
 from kvfold.engine import loop
+from kvfold.engine.drafting import speculator
 from kvfold.models import Decoder
 from tests.tiny_models import save_tiny_model
 
@@ -69,5 +70,6 @@ def clock(monkeypatch):
         forward(decoder, tokens, *rest)
 
     monkeypatch.setattr(Decoder, "forward", timed)
-    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    for module in (loop, speculator):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     return clock

@@ -1,8 +1,10 @@
 import pytest
 
 from kvfold import KvfoldError
-from kvfold.engine.drafters import NgramDrafter, SmallModelDrafter
-from kvfold.engine.speculation import MAX_DRAFT, Speculator, _Record
+from kvfold.engine.drafting.drafter import MAX_DRAFT
+from kvfold.engine.drafting.ngram import NgramDrafter
+from kvfold.engine.drafting.small_model import SmallModelDrafter
+from kvfold.engine.drafting.speculator import _Record
 from tests.engine.helpers import Script, bit_exact, finish, ids, submit
 from tests.tiny_models import save_tiny_model
 
@@ -32,7 +34,7 @@ def dictate(llm, prompt, reply, **options):
 )
 def test_ngrams_follow_the_longest_match(llm, tokens, guess):
     request = llm.engine.request(tokens, {}, listener=print)
-    assert NgramDrafter().propose({request: 6}) == {request: guess}
+    assert NgramDrafter().propose({request: 6}, 0.1) == {request: guess}
 
 
 def test_drafts_lengthen_while_the_reply_copies_the_prompt(make):
@@ -91,13 +93,13 @@ def test_a_recurrent_draft_model_takes_back_its_wrong_guesses(make, folder, monk
     """So it guesses just as it would have written, however the reply has departed from its earlier guesses."""
     llm, alone, checked = make(model, speculate="draft", draft_model=folder("delta rule")), make("delta rule"), []
 
-    def propose(drafter, wanted, propose=SmallModelDrafter.propose):
-        drafts = propose(drafter, wanted)
+    def propose(drafter, wanted, cost, propose=SmallModelDrafter.propose):
+        drafts = propose(drafter, wanted, 0)
         checked.extend((request.tokens.copy(), draft) for request, draft in drafts.items())
         return drafts
 
     monkeypatch.setattr(SmallModelDrafter, "propose", propose)
-    monkeypatch.setattr(Speculator, "_length", lambda self, request: self._records.setdefault(request, _Record()) and 4)
+    monkeypatch.setattr(_Record, "length", lambda self, cost: 4)
     reply = []
     for other in ids(20, 1):
         reply += [*alone.generate(ids(100) + reply, max_tokens=1 + other % 6, ignore_eos=True).token_ids, other]
@@ -135,9 +137,6 @@ def test_a_draft_model_may_have_a_shorter_context_and_a_narrower_head(make, tmp_
     assert llm.stats().drafted_tokens
 
 
-@pytest.mark.parametrize(
-    ("fields", "message"), [({"vocab_size": 300}, "300.*320"), ({"family": "baichuan"}, "tokenizer")]
-)
-def test_a_draft_model_with_other_tokens_is_refused(make, tmp_path, fields, message):
-    with pytest.raises(KvfoldError, match=message):
-        make(speculate="draft", draft_model=save_tiny_model(tmp_path, **fields))
+def test_a_draft_model_with_other_tokens_needs_a_tokenizer(make, tmp_path):
+    with pytest.raises(KvfoldError, match=r"300.*320.*tokenizer"):
+        make(speculate="draft", draft_model=save_tiny_model(tmp_path, vocab_size=300, tokenizer=False))

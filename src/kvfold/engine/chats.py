@@ -1,8 +1,9 @@
 """From a chat to its prompt, and to what holds and reads its reply."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from kvfold.chat.constraint import Constraint, GrammarCompiler
 from kvfold.chat.forms import THINK
@@ -25,6 +26,7 @@ class ChatPrompt:
     """One serves any number of samples."""
 
     token_ids: list[int]
+    messages: Sequence[Mapping[str, Any]]  # none, if the reply goes on from the last
     eos_ids: frozenset[int]
     constraint: Constraint | None  # each sample takes a copy
     detokenizer: Callable[[Sequence[str]], ChatDetokenizer]  # makes one, given the stop strings
@@ -81,6 +83,7 @@ class Chats:
         )
         return ChatPrompt(
             ids,
+            () if chat.continued else tuple(chat.messages),
             self._eos_ids,
             constraint,
             lambda stops: ChatDetokenizer(self._tokenizer, stops, parser(), self._tags, begun),

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
+from itertools import accumulate, chain, pairwise, starmap
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -17,16 +18,17 @@ from kvfold.cache.prefix import CachedSequence
 from kvfold.cache.table import PageTable
 from kvfold.engine.chats import ChatPrompt, Chats
 from kvfold.engine.device_sampling import DeviceSampler
-from kvfold.engine.drafters import Drafter, NgramDrafter, SelfDrafter, SmallModelDrafter
+from kvfold.engine.drafting.choice import drafts_fit
+from kvfold.engine.drafting.drafter import Drafter, Workspace
+from kvfold.engine.drafting.speculator import Speculator
 from kvfold.engine.loop import Loop
 from kvfold.engine.options import Options, token_list
 from kvfold.engine.prompts import PromptEncoder
 from kvfold.engine.request import Constraint, Counts, Listener, Request
 from kvfold.engine.results import Chunk, Stats
-from kvfold.engine.sampling import HostSampler, Sampler, Sampling
+from kvfold.engine.sampling import HostSampler, Sampler, Sampling, sampled_vocab
 from kvfold.engine.scheduler import Scheduler, max_running
 from kvfold.engine.settings import Settings, default_kv_memory, default_step_tokens
-from kvfold.engine.speculation import Speculator, automatic_kind, held_inputs
 from kvfold.engine.step import Stepper
 from kvfold.engine.text import Detokenizer
 from kvfold.engine.thoughts import ThoughtCloser
@@ -38,7 +40,7 @@ _Item = TypeVar("_Item")
 
 
 class Engine:
-    """Safe to use from many threads. `draft` is the model that drafts, for the kinds of speculation that have one."""
+    """Safe to use from many threads."""
 
     def __init__(
         self,
@@ -46,7 +48,7 @@ class Engine:
         tokenizer: Tokenizer | None,
         settings: Settings,
         *,
-        draft: Model | None = None,
+        drafters: Sequence[Drafter] = (),
         progress: Progress | None = None,
     ) -> None:
         spec, device = model.spec, model.backend.device
@@ -55,33 +57,28 @@ class Engine:
         self.vocab = sampled_vocab(model, tokenizer)
         own_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
         self.eos_ids = model.eos_ids.union(own_eos)
-        self._weight_bytes = _weight_bytes(model, draft)
+        self._own = {buffer.data_ptr() for buffer in model.buffers()}
 
         budget = settings.step_tokens or default_step_tokens(model)
         decoder = Decoder(model, budget)
-        own_groups = len(spec.cache_groups)
-        groups = (*spec.cache_groups, *(draft.spec.cache_groups if draft and settings.speculate == "draft" else ()))
         self.kv_memory = settings.kv_memory or default_kv_memory(device)
+        self.drafters = () if settings.speculate == "auto" and not drafts_fit(model, self.kv_memory) else drafters
+        caches = [spec.cache_groups, *(drafter.groups for drafter in self.drafters)]
+        self._groups, *draft_groups = starmap(range, pairwise(accumulate(map(len, caches), initial=0)))
         open_slots = max_running(budget) * settings.kv.open_pages + budget // PAGE + 1
-        speculate = automatic_kind(model, self.kv_memory) if settings.speculate == "auto" else settings.speculate
-        held = held_inputs(speculate)
+        held = max((drafter.held_inputs for drafter in self.drafters), default=0)
+        groups = [*chain(*caches)]
         self.pool = PagePool(groups, settings.kv, device, limit=self.kv_memory, open_slots=open_slots, held_inputs=held)
-        self._groups = range(own_groups)
         self._capacity = self._longest_sequence()
 
         sampler: Sampler = HostSampler(self.vocab) if device.type == "cpu" else DeviceSampler(self.vocab)
-        drafter: Drafter | None = None
-        if speculate == "ngram":
-            drafter = NgramDrafter()
-        elif draft is not None and speculate == "self":
-            drafter = SelfDrafter(draft, max_running(budget), sampler)
-        elif draft is not None:
-            drafter = SmallModelDrafter(draft, budget, sampler, self.pool, range(own_groups, len(groups)))
+        for drafter, own_groups in zip(self.drafters, draft_groups, strict=True):
+            drafter.start(Workspace(self.pool, own_groups, sampler, decoder))
 
         self._store = self._open_store()
         self._counts = counts = Counts()
         self.scheduler = Scheduler(self.pool, budget, counts)
-        speculator = None if drafter is None else Speculator(drafter, counts)
+        speculator = Speculator(self.drafters, counts) if self.drafters else None
         self._loop = Loop(self.scheduler, Stepper(decoder, sampler, counts), speculator, counts, progress)
 
     @property
@@ -138,6 +135,7 @@ class Engine:
             tokens=tokens,
             prompt_tokens=len(tokens),
             max_length=max_length,
+            messages=prompt.messages if isinstance(prompt, ChatPrompt) else (),
             options=checked,
             listener=listener,
             cache=CachedSequence(PageTable(self.pool, self._groups), tokens, salt, self._store),
@@ -202,8 +200,10 @@ class Engine:
         return (event for event in self.follow([request], events) if isinstance(event, Tensor))
 
     def stats(self) -> Stats:
+        # A 4-bit copy shares some of the model's buffers, and those count once.
+        drafting = (buffer for each in self.drafters for buffer in each.buffers() if buffer.data_ptr() not in self._own)
         return Stats(
-            weight_bytes=self._weight_bytes,
+            weight_bytes=self.model.weight_bytes + sum(buffer.nbytes for buffer in drafting),
             kv_bytes=self.pool.used_bytes,
             kv_active_bytes=self.pool.held_bytes,
             kv_memory=self.kv_memory,
@@ -266,14 +266,3 @@ class Engine:
         store = DiskStore(settings.kv_dir, identity, settings.label, settings.kv_dir_size)
         self.pool.on_evict = store.rescue
         return store
-
-
-def sampled_vocab(model: Model, tokenizer: Tokenizer | None) -> int:
-    """How many ids can be sampled. A head is often padded beyond the tokenizer, with rows that were never trained."""
-    return model.spec.vocab if tokenizer is None else min(model.spec.vocab, tokenizer.vocab_size)
-
-
-def _weight_bytes(model: Model, draft: Model | None) -> int:
-    """A 4-bit copy shares some of the model's buffers, and those count once."""
-    buffers = [buffer for each in (model, draft) if each is not None for buffer in each.buffers()]
-    return sum({buffer.data_ptr(): buffer.nbytes for buffer in buffers}.values())

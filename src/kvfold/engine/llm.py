@@ -13,16 +13,17 @@ from kvfold.cache.folder import model_label
 from kvfold.chat.request import Chat, Tool
 from kvfold.chat.thinking import EFFORTS
 from kvfold.engine.chats import ChatPrompt
-from kvfold.engine.core import Engine, sampled_vocab
+from kvfold.engine.core import Engine
+from kvfold.engine.drafting.choice import choose_drafters
 from kvfold.engine.loop import CLOSED
 from kvfold.engine.options import ChatOptions, GenerateOptions, whole_number
 from kvfold.engine.request import Event, Listener
 from kvfold.engine.results import Chunk, Completion, Stats
 from kvfold.engine.settings import Settings
 from kvfold.errors import KvfoldError, Option
-from kvfold.formats.weight_format import WEIGHT_FORMATS, weight_format
+from kvfold.formats.weight_format import weight_format
 from kvfold.kernels import get_backend
-from kvfold.models import Model, Progress, Tokenizer, load_model, load_tokenizer, open_files, read_spec, requantize
+from kvfold.models import Progress, load_model, load_tokenizer, open_files, read_spec
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -82,12 +83,8 @@ class LLM:
             raise KvfoldError(Option("max_context"), f" is {max_context}, but the model's own limit is {limit}")
         self.tokenizer = load_tokenizer(files)  # first, so that a fault in it does not wait for the weights
         loaded = load_model(files, backend=backend, weights=weights, progress=progress, max_context=max_context)
-        draft = None
-        if speculate == "self":
-            draft = _coarser_copy(loaded)
-        elif draft_model is not None:
-            draft = _load_draft(draft_model, loaded, self.tokenizer, progress)
-        self._engine: Engine | None = Engine(loaded, self.tokenizer, settings, draft=draft, progress=progress)
+        drafters = choose_drafters(speculate, draft_model, loaded, self.tokenizer, progress)
+        self._engine: Engine | None = Engine(loaded, self.tokenizer, settings, drafters=drafters, progress=progress)
         self.max_context, self.weights, self.kv = self._engine.max_context, loaded.weights, kv
 
     @property
@@ -229,28 +226,3 @@ def _plain(prompt: object) -> Any:
     if isinstance(prompt, np.ndarray | Tensor):
         return prompt.tolist()
     return list(prompt) if isinstance(prompt, tuple | range) else prompt
-
-
-def _coarser_copy(model: Model) -> Model:
-    copy = requantize(model, "int4")
-    as_small = model.weights not in WEIGHT_FORMATS and copy.weight_bytes > 0.9 * model.weight_bytes
-    if model.weights == "int4" or as_small:
-        raise KvfoldError(
-            Option("speculate", "self"), f" drafts with a 4-bit copy, and these weights are already {model.weights}"
-        )
-    return copy
-
-
-def _load_draft(source: Source, model: Model, tokenizer: Tokenizer | None, progress: Progress | None) -> Model:
-    files = open_files(source, None, progress)
-    vocab, own = sampled_vocab(model, tokenizer), load_tokenizer(files)
-    if (size := read_spec(files).vocab) < vocab:
-        raise KvfoldError(
-            Option("draft_model"), f" {source} has a vocabulary of {size:,}, and the model's is {vocab:,}"
-        )
-    # Relatives may differ in the tokens added at the end, as Qwen's generations do. That only costs a few guesses.
-    if tokenizer is not None and own is not None:
-        same = sum(a == b for a, b in zip(tokenizer.token_bytes, own.token_bytes, strict=False))
-        if same < 0.95 * vocab:
-            raise KvfoldError(Option("draft_model"), f" {source} does not have the same tokenizer as the model")
-    return load_model(files, backend=model.backend, progress=progress)

@@ -11,9 +11,9 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from kvfold.engine.drafting.speculator import Speculator
 from kvfold.engine.request import Counts, Event, Request, Work
 from kvfold.engine.scheduler import Scheduler
-from kvfold.engine.speculation import Speculator
 from kvfold.engine.step import Stepper
 from kvfold.engine.turn import Condition, Turn
 from kvfold.errors import KvfoldError

@@ -1,9 +1,9 @@
 """One sequence on its way through the engine."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -40,6 +40,7 @@ class Request:
     tokens: list[int]  # the prompt, then the reply so far
     prompt_tokens: int
     max_length: int  # of `tokens`
+    messages: Sequence[Mapping[str, Any]] = ()  # that the prompt was made from, for a drafter with another template
     options: Options
     listener: Listener
     cache: CachedSequence

@@ -22,11 +22,17 @@ from torch import Tensor
 
 from kvfold.engine.options import Options
 from kvfold.engine.results import TokenLogprob
+from kvfold.models import Model, Tokenizer
 
 COLUMNS = 256
 NO_TOKEN = -1  # drawn when every token is ruled out, or the logits are not numbers
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+
+
+def sampled_vocab(model: Model, tokenizer: Tokenizer | None) -> int:
+    """How many ids can be sampled. A head is often padded beyond the tokenizer, with rows that were never trained."""
+    return model.spec.vocab if tokenizer is None else min(model.spec.vocab, tokenizer.vocab_size)
 
 
 class Sampling:
@@ -108,7 +114,7 @@ class HostSampler:
         for row, token in zip(self._array(logits)[first_row:], tokens, strict=False):
             shifted = row - row.max()
             total = math.log(np.exp(shifted).sum())
-            ids = _largest(shifted[: self._vocab], top) if top else ()
+            ids = largest(shifted[: self._vocab], top) if top else ()
             likeliest = {other: shifted.item(other) - total for other in ids}
             scores.append(TokenLogprob(token, shifted.item(token) - total, likeliest))
         return scores
@@ -196,7 +202,7 @@ def _kth(values: Floats, k: int) -> float:
     return float(values[-k])
 
 
-def _largest(values: Floats, k: int) -> list[int]:
+def largest(values: Floats, k: int) -> list[int]:
     """The indices of the k largest values, largest first. Ties go to the lowest index."""
     ids = _at_least_kth(values, k)
     order: list[int] = ids[np.argsort(-values[ids], kind="stable")[:k]].tolist()

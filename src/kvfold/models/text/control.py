@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from kvfold.errors import KvfoldError
-from kvfold.models.text.vocabulary import Vocabulary
+from kvfold.models.text.vocabulary import Vocabulary, in_the_middle
 
 _BRACKETS = "<["
 _MARKER = re.compile(r"<[|\uff5c].*[|\uff5c]>")
@@ -75,19 +75,13 @@ class ControlTokens:
         text, masked = rendered
         quoted = [match for match in self._control.finditer(text) if masked[match.start()] != match[0][0]]
         ends = [*(match.start() for match in quoted), len(text)]
-        ids, newline = encode(text[: ends[0]]), encode("\n")
-
-        def within(piece: str, encode: Callable[[str], list[int]]) -> list[int]:
-            """After a line break, so that SentencePiece adds no space."""
-            found = encode("\n" + piece)
-            return found[len(newline) :] if found[: len(newline)] == newline else encode(piece)
-
+        ids = encode(text[: ends[0]])
         for match, end in zip(quoted, ends[1:], strict=True):
             token, spell = match[0], self._vocabulary.spell
-            spelled = within(token, spell)
+            spelled = in_the_middle(token, spell)
             if len(token) > 1 and self._vocabulary.find(token) in spelled:  # its merges lead to the token itself
-                spelled = within(token[0], spell) + within(token[1:], spell)
-            ids += spelled + within(text[match.end() : end], encode)
+                spelled = in_the_middle(token[0], spell) + in_the_middle(token[1:], spell)
+            ids += spelled + in_the_middle(text[match.end() : end], encode)
         return ids
 
     def _stand_ins(self, data: object) -> dict[str, str]:

@@ -19,7 +19,7 @@ from kvfold.models.files.source import CONFIG, GENERATION_CONFIG, VOCABULARY_FIL
 from kvfold.models.text.control import ControlTokens, Rendered
 from kvfold.models.text.sandbox import literal_text
 from kvfold.models.text.template import Message, check_messages, read_templates, render, template_data
-from kvfold.models.text.vocabulary import FastVocabulary, SentencePieceVocabulary, Vocabulary
+from kvfold.models.text.vocabulary import FastVocabulary, SentencePieceVocabulary, Vocabulary, in_the_middle
 
 Tools = Sequence[Mapping[str, Any]] | None
 
@@ -64,6 +64,10 @@ class Tokenizer:
         if self._wants_bos and ids[:1] != [self.bos_id]:
             return [self.bos_id, *ids]
         return ids[1:] if self._adds_bos and ids[:2] == [self.bos_id] * 2 else ids
+
+    def encode_piece(self, text: str) -> list[int]:
+        """Text from the middle of another, which gets neither a BOS nor SentencePiece's space before it."""
+        return in_the_middle(text, self._encode_plain) if self.adds_prefix_space else self._encode_plain(text)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """A whole text. To continue one, join `token_bytes`, which keeps a leading space."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -37,6 +37,12 @@ class Vocabulary(Protocol):
     def find(self, token: str) -> int | None: ...
 
     def token_bytes(self, token_id: int) -> bytes: ...
+
+
+def in_the_middle(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    """Encode text as if after a line break, so that SentencePiece adds no space."""
+    newline, found = encode("\n"), encode("\n" + text)
+    return found[len(newline) :] if found[: len(newline)] == newline else encode(text)
 
 
 class FastVocabulary:

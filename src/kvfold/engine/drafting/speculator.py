@@ -1,0 +1,146 @@
+"""How much to draft.
+
+Guess i of a draft is kept with chance p^i, and then saves one token's time. It is made while that chance is above its
+cost. Each request has its own running estimate of p for each drafter. The cost, of drafting and of a row in the step,
+is timed against steps with no draft, so it follows the machine, the model, the depth and the size of the batch.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median_low
+from weakref import WeakKeyDictionary
+
+from kvfold.engine.drafting.drafter import MAX_DRAFT, Drafter
+from kvfold.engine.request import Counts, Request, Work
+
+_MEMORY = 0.85  # how much of an estimate outlives each new observation
+_FIRST_PAUSE, _LONGEST_PAUSE = 4, 64  # steps between trial guesses, where drafting does not pay
+_RETIME_AFTER = 128  # steps with drafts
+
+
+@dataclass(slots=True)
+class _Record:
+    """One request's luck with one drafter."""
+
+    hits: float = 1.4
+    misses: float = 0.6
+    pause: int = _FIRST_PAUSE
+    idle: int = 0  # steps since it last drafted
+
+    def length(self, cost: float) -> int:
+        chance = self.hits / (self.hits + self.misses + 0.05)
+        if chance > cost:
+            self.pause = _FIRST_PAUSE
+            return min(MAX_DRAFT, int(math.log(cost) / math.log(chance)))
+        # Drafting does not pay. A single guess, ever more seldom, finds out when that changes.
+        self.idle += 1
+        if self.idle == 1:
+            self.pause = min(2 * self.pause, _LONGEST_PAUSE)
+        return int(self.idle >= self.pause)
+
+    def learn(self, work: Work) -> None:
+        self.hits = self.hits * _MEMORY + work.accepted
+        self.misses = self.misses * _MEMORY + (work.accepted < len(work.draft))
+        self.idle = 0
+
+
+class _Account:
+    """What is known of one drafter."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+        self.records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
+        self.seconds: deque[float] = deque(maxlen=9)  # for each guess of its latest drafts
+
+    def record(self, request: Request) -> _Record:
+        return self.records.get(request) or self.records.setdefault(request, _Record())
+
+
+class Speculator:
+    """A request takes its draft from the first of `drafters` that has one for it."""
+
+    def __init__(self, drafters: Sequence[Drafter], counts: Counts) -> None:
+        self._accounts, self._counts = [*map(_Account, drafters)], counts
+        self._pending: list[tuple[Work, _Record]] = []
+        self._row_cost = 0.15  # of a guess's row, as a share of what a token costs without speculation
+        self._gain = 1.0  # how many times faster than that tokens have been coming
+        self._plain: deque[float] = deque(maxlen=2)  # seconds of the latest steps with no draft; the lesser counts
+        self._batch = 0  # the number of requests in those steps
+        self._age = 0
+
+    def add_drafts(self, step: Sequence[Work], budget: int) -> None:
+        """Spend what is left of a step's budget on drafts, and take the pages for them."""
+        only_replies, self._pending = _only_replies(step), []
+        if not only_replies or abs(len(step) - self._batch) > self._batch / 4:
+            self._plain.clear()
+            self._batch, self._age = len(step), 0
+        elif self._age >= _RETIME_AFTER:
+            self._plain.popleft()
+            self._age = 0
+        if only_replies and len(self._plain) < 2:
+            return
+        budget -= sum(work.count for work in step)
+        waiting = [work for work in step if work.count == 1 and work.request.backlog == 0]
+        for account in self._accounts:
+            most = account.drafter.max_requests
+            if most is None or (only_replies and len(step) <= most):
+                budget -= self._ask(account, [work for work in waiting if not work.draft], budget)
+
+    def observe(self, step: Sequence[Work], drafting: float, running: float) -> None:
+        """Learn from a step that took those seconds."""
+        for account in self._accounts:
+            account.drafter.observe(step)
+        for work, record in self._pending:
+            record.learn(work)
+        drafted, accepted = sum(len(work.draft) for work in step), sum(work.accepted for work in step)
+        self._counts.drafted_tokens += drafted
+        self._counts.accepted_tokens += accepted
+        self._pending = []
+        if not _only_replies(step):
+            return
+        if not drafted:
+            self._plain.append(running)
+            self._gain += (1 - self._gain) * 0.05
+            return
+        plain = min(self._plain)
+        kept = max(0.95**drafted, 0.5)  # a long draft's time is the better measure
+        row_cost = (running / plain - 1) * len(step) / drafted
+        self._row_cost = kept * self._row_cost + (1 - kept) * min(max(row_cost, 0.01), 1.5)
+        self._gain += ((1 + accepted / len(step)) * plain / (drafting + running) - self._gain) * 0.05
+        self._age += 1
+
+    def _ask(self, account: _Account, works: Sequence[Work], budget: int) -> int:
+        """Returns how many guesses the drafter gave."""
+        cost = self._row_cost
+        if account.seconds and self._plain:
+            cost += median_low(account.seconds) / min(self._plain) * self._batch
+        cost *= min(max(self._gain, 1), 2)  # the quicker tokens come, the more of them a guess's time is worth
+        wanted: dict[Request, int] = {}
+        for request in (work.request for work in works):
+            count = min(account.record(request).length(cost), budget, request.max_length - len(request.tokens) - 1)
+            if count > 0:
+                wanted[request] = count
+                budget -= count
+        if not wanted:
+            return 0
+        start = time.perf_counter()
+        drafts = account.drafter.propose(wanted, cost)
+        seconds, given = time.perf_counter() - start, 0
+        for work in works:
+            table, draft = work.request.cache.table, drafts.get(work.request)
+            if draft and table.fits(len(draft)):
+                table.extend(len(draft))
+                work.draft = draft
+                self._pending.append((work, account.record(work.request)))
+                given += len(draft)
+        if given:
+            # The first draft may have had to load a model and read a prompt, so it counts as free.
+            account.seconds.append(seconds / given if account.seconds else 0.0)
+        return given
+
+
+def _only_replies(step: Sequence[Work]) -> bool:
+    return all(work.count == 1 for work in step)
