@@ -47,6 +47,7 @@ namespace {
 #include "kernels/weights.h"
 #include "kernels/activations.h"
 #include "kernels/linear_tiles.h"
+#include "kernels/q4_k.h"
 #include "kernels/coarse_scales.h"
 #include "kernels/unpacking.h"
 #include "kernels/linear.h"

@@ -22,10 +22,12 @@ struct ActivationGroup {
   int16_t sums[2];                 // of the first 16 codes, and of them all
   float anchor;                    // for a coarse scale: see coarse_scales.h
   int32_t anchored_start;
+  float total;       // of the numbers that the codes stand for
+  int32_t mantissa;  // which one a coarse scale has, times the bytes of a tile's vectors
 };
 
 // A *coarse* scale is rounded up to this many bits after its leading one.
-constexpr int kCoarseBits = 2, kCoarseShift = 23 - kCoarseBits;
+constexpr int kCoarseBits = 2, kCoarseShift = 23 - kCoarseBits, kMantissas = 1 << kCoarseBits;
 
 constexpr int kGroupVectors = kGroup / kWidth;
 
@@ -64,6 +66,8 @@ KVFOLD_INLINE void quantize_groups(const F (&x)[4][kGroupVectors], int64_t count
     out[g * stride].int4_start = -8 * whole;
     out[g * stride].anchor = anchors[g];
     out[g * stride].anchored_start = ((U)anchors)[g] - 8 * whole;
+    out[g * stride].total = scales[g] * sums[g];
+    out[g * stride].mantissa = (((U)scales)[g] >> kCoarseShift) % kMantissas * kLinearVectors * sizeof(F);
     out[g * stride].int8_start = (kByteBias - 128) * whole;
     out[g * stride].sums[0] = static_cast<int16_t>(firsts[g]), out[g * stride].sums[1] = static_cast<int16_t>(whole);
   }

@@ -7,9 +7,6 @@
 // A block's result is always its splits' partial results merged in order. One thread may do them all or many threads
 // one each, and the bits are the same.
 
-// Enough rows to pay for loading a page (or turning a latent one), and few enough to stay in L1 with it.
-constexpr int block_rows(const Batch& batch) { return batch.latent ? kMaxBlockRows : 24; }
-
 void add_blocks(const Attend& op, const Batch& batch, int64_t sequence, int most_rows, std::vector<Block>& blocks) {
   const int64_t group = op.queries.heads / batch.kv_heads, length = batch.lengths[sequence];
   const int64_t begin = batch.starts[sequence], end = batch.starts[sequence + 1], shift = length - end;
@@ -130,7 +127,7 @@ void attend_split(Context& context, const Attend& op, const Batch& batch, std::s
 // then parted too: several threads read it, and none waits.
 std::vector<Block> cut_blocks(const Attend& op, const Batch& batch, int threads) {
   std::vector<Block> blocks;
-  for (int most_rows = block_rows(batch);; blocks.clear()) {
+  for (int most_rows = kMaxBlockRows;; blocks.clear()) {
     for (int64_t sequence = 0; sequence < batch.sequences; ++sequence)
       add_blocks(op, batch, sequence, most_rows, blocks);
     int64_t splits = 0, tallest = 0;
@@ -155,7 +152,7 @@ void attend(Context& context, const Attend& op, const Batch& batch) {
     if (split) long_blocks.push_back(block);
     return split;
   });
-  const Floats memory = context.per_thread<float>(BlockRunner(op, batch, block_rows(batch), nullptr).floats_needed());
+  const Floats memory = context.per_thread<float>(BlockRunner(op, batch, kMaxBlockRows, nullptr).floats_needed());
   attend_whole(context, op, batch, blocks, memory);
   if (!long_blocks.empty()) attend_split(context, op, batch, long_blocks, memory);
 }

@@ -3,8 +3,8 @@
 // A row's arithmetic never depends on the rows beside it, and a page that it cannot see leaves its sums exactly as they
 // were. So its result is the same in any block.
 
-constexpr int kSplitPages = 8;  // the KV range is cut at multiples of this, whatever the number of threads
-constexpr int kMaxBlockRows = 48;
+constexpr int kSplitPages = 8;      // the KV range is cut at multiples of this, whatever the number of threads
+constexpr int kMaxBlockRows = 48;   // enough to pay for loading a page, or for turning a latent one
 constexpr float kNoScore = -1e30f;  // the top of an empty softmax: finite, so that merging two needs no special case
 
 // Query rows that share a KV head and lie in one page. Row i is the (first + i)th (token, head in the group) pair.
@@ -150,9 +150,8 @@ class BlockRunner {
       with_page_element(values.element,
                         [&](auto e) { score<e.value>(values, page.data, latent_queries_, tokens, true); });
     adjust_scores(first_key);
+    raise_tops();
     with_page_element<Element::Int2>(values.element, [&](auto e) {
-      // Weights that are about to be rounded to 8 bits can do with a cheaper exponential.
-      exponentiate<is_integer(e.value) ? 4 : 6>();
       if (!batch_.latent) weigh_values<e.value>(values, page.data, tokens);
       else if constexpr (e.value != Element::Int2) weigh_latents<e.value>(values, page.data, tokens);
     });
@@ -167,37 +166,82 @@ class BlockRunner {
     for (int i = 0; i < count; i += kWidth) store(scales + i, load_f16(halves + 2 * i));
   }
 
-  // Folds [row][depth] floats with the scales in scales_. The rows' constants are added to constants_ if `kDefer`,
-  // and are otherwise summed into starts_.
-  template <Element E, bool kPositive, bool kDefer>
-  KVFOLD_INLINE Product fold_rows(const float* x, const uint8_t* codes, int depth, int lanes, int64_t ahead) {
+  // Calls body(first row, integral_constant<rows>) for the block's rows, four at a time.
+  template <class Body>
+  KVFOLD_INLINE void for_fours(const Body& body) const {
+    for (int r = 0, rows = block_.rows; r < rows; r += 4)
+      with_constant<4>(rows - r, [&](auto count) __attribute__((always_inline)) { body(r, count); });
+  }
+
+  // Folds [row][depth] floats with the scales in scales_, adding to `constants` if kPositive and else setting them.
+  // With a kDegree, the floats are scores, which become softmax weights on the way. Every row has its first pass before
+  // any has its second, which waits for a reduction and a division.
+  template <Element E, bool kPositive, int kDegree = 0>
+  KVFOLD_INLINE Product fold_rows(float* x, F* constants, const uint8_t* codes, int depth, int lanes, int64_t ahead) {
     Product p{
         .codes = codes, .depth = depth, .lanes = lanes, .needed_lanes = lanes, .operands = operands_, .steps = steps_};
     p.ahead = ahead + 2 * fold_pace(E) * depth;
     p.pace = kLine - kLine * 2 * fold_pace(E) / (lanes * bits(E) / 8);  // less folding's share of the codes
     p.operand_stride = depth * (is_integer(E) ? 1 : sizeof(float));
     if constexpr (!is_scaled(E)) p.operands = reinterpret_cast<const uint8_t*>(x);
-    for (int r = 0; r < block_.rows; r += 4) {
-      with_constant<4>(block_.rows - r, [&](auto count) __attribute__((always_inline)) {
-        F constants[4] = {}, steps = splat(1);
-        KVFOLD_UNROLL
-        for (int i = 0; kDefer && i < count.value; ++i) constants[i] = constants_[r + i];
-        if constexpr (is_scaled(E))
-          steps = fold<E, kPositive, count.value>(x + r * depth, scales_, depth, operands_ + r * p.operand_stride,
-                                                  constants, codes, ahead);
-        store_four(steps_ + r, steps);
-        if constexpr (!kDefer) store_four(starts_ + r, sum_four(constants));
-        KVFOLD_UNROLL
-        for (int i = 0; kDefer && i < count.value; ++i) constants_[r + i] = constants[i];
+    const float* const scales = scales_;
+    uint8_t* const operands = operands_;
+    const Partials state = running;
+    float inverses[kMaxBlockRows];
+    for_fours([&](int first, auto count) __attribute__((always_inline)) {
+      float* const rows = x + first * depth;
+      F tops[count.value], totals[count.value];
+      KVFOLD_UNROLL
+      for (int r = 0; kDegree && r < count.value; ++r)
+        tops[r] = splat(state.top(first + r)), totals[r] = totals_[first + r];
+      const auto number = [&](int r, int d) __attribute__((always_inline)) {
+        F value = load(rows + r * depth + d);
+        if constexpr (kDegree > 0)
+          store(rows + r * depth + d, value = exp2<kDegree>(value - tops[r])), totals[r] += value;
+        return value;
+      };
+      F steps = splat(is_scaled(E) ? load_gain(E) : 1);
+      if constexpr (is_scaled(E)) {
+        const F peaks =
+            scale_rows<E, kPositive, count.value>(number, scales, depth, operands + first * p.operand_stride,
+                                                  constants + first, first ? nullptr : codes, ahead);
+        if constexpr (is_integer(E))
+          store_four(inverses + first, kRoundedTop<kPositive> / peaks), steps = peaks * (1 / kRoundedTop<kPositive>);
+      } else {
+        for (int r = 0; r < count.value; ++r) {
+          for (int d = 0; kDegree && d < depth; d += kWidth) number(r, d);
+          if (!kPositive) constants[first + r] = F{};
+        }
+      }
+      store_four(steps_ + first, steps);
+      KVFOLD_UNROLL
+      for (int r = 0; kDegree && r < count.value; ++r) totals_[first + r] = totals[r];
+    });
+    if constexpr (is_integer(E)) {
+      for_fours([&](int first, auto count) __attribute__((always_inline)) {
+        round_rows<E, kPositive, count.value>(x + first * depth, scales, depth, steps_ + first, inverses + first,
+                                              operands + first * depth, constants + first, first ? nullptr : codes,
+                                              ahead + fold_pace(E) * depth);
       });
     }
     return p;
   }
 
+  // Sums each row's constants across their lanes, into starts_.
+  KVFOLD_INLINE void sum_starts(const F* constants) {
+    for_fours([&](int first, auto count) __attribute__((always_inline)) {
+      F four[4] = {};
+      std::copy_n(constants + first, count.value, four);
+      store_four(starts_ + first, sum_four(four));
+    });
+  }
+
   template <Element E>
-  void score(const Side& side, const uint8_t* page, const float* queries, int tokens, bool add) {
+  void score(const Side& side, const uint8_t* page, float* queries, int tokens, bool add) {
     if constexpr (is_scaled(E)) load_scales(side, page);
-    Product p = fold_rows<E, false, false>(queries, page + side.codes_start(), side.depth, kPage, ahead_);
+    F constants[kMaxBlockRows];
+    Product p = fold_rows<E, false>(queries, constants, page + side.codes_start(), side.depth, kPage, ahead_);
+    sum_starts(constants);
     p.needed_lanes = tokens;
     p.constants = add ? nullptr : starts_, p.out = scores_, p.out_stride = kPage;
     multiply<E, false>(p, block_.rows);
@@ -254,36 +298,28 @@ class BlockRunner {
     running.top(r) = top;
   }
 
-  // Scores -> weights, in place. A row's top score is raised only when a new one is far above it, so that most pages
-  // need neither a maximum across lanes nor a rescaling of the sums.
-  template <int kDegree>
-  __attribute__((noinline)) void exponentiate() {
+  // A row's top score is raised only when a new one is far above it, so that most pages need neither a maximum across
+  // lanes nor a rescaling of the sums.
+  __attribute__((noinline)) void raise_tops() {
     constexpr float kHeadroom = 8;
     const Partials state = running;
-    float* scores = scores_;
+    const float* scores = scores_;
     for (int r = 0, rows = block_.rows; r < rows; ++r) {
       F peak = load(scores + r * kPage);
       for (int t = kWidth; t < kPage; t += kWidth) peak = max(peak, load(scores + r * kPage + t));
       if (any_greater(peak, splat(state.top(r) + kHeadroom))) [[unlikely]]
         raise_top(r, max_lanes(peak));
     }
-    for (int r = 0, rows = block_.rows; r < rows; ++r, scores += kPage) {
-      const float top = state.top(r);
-      F total = totals_[r];
-      KVFOLD_UNROLL
-      for (int t = 0; t < kPage; t += kWidth) {
-        const F weights = exp2<kDegree>(load(scores + t) - top);
-        store(scores + t, weights);
-        total += weights;
-      }
-      totals_[r] = total;
-    }
   }
+
+  // Of the exponential's series. Weights that are about to be rounded to 8 bits can do with a shorter one.
+  static constexpr int degree(Element values) { return is_integer(values) ? 4 : 6; }
 
   template <Element E>
   __attribute__((noinline)) void weigh_values(const Side& side, const uint8_t* page, int tokens) {
     if constexpr (is_scaled(E)) load_scales(side, page);
-    Product p = fold_rows<E, true, true>(scores_, page + side.codes_start(), kPage, value_dim_, ahead_);
+    Product p =
+        fold_rows<E, true, degree(E)>(scores_, constants_, page + side.codes_start(), kPage, value_dim_, ahead_);
     p.depth = tokens;
     p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
     multiply<E, true>(p, block_.rows);
@@ -297,7 +333,10 @@ class BlockRunner {
     else transpose_floats<E>(page + side.codes_start(), value_dim_, tokens, turned_);
     std::fill_n(scales_, kPage, 1.0f);
     std::fill_n(scales_ + kPage, kPage, 0.0f);
-    Product p = fold_rows<kTurned, true, false>(scores_, turned_, kPage, value_dim_, 0);
+    F constants[kMaxBlockRows];
+    std::fill_n(constants, block_.rows, F{});
+    Product p = fold_rows<kTurned, true, degree(E)>(scores_, constants, turned_, kPage, value_dim_, 0);
+    sum_starts(constants);
     p.depth = tokens;
     if constexpr (is_scaled(E)) p.constants = starts_, p.out = page_values_, p.out_stride = value_dim_;
     else p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);

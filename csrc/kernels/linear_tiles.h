@@ -110,14 +110,14 @@ KVFOLD_INLINE void store_tile(const F (&sums)[T][kLinearVectors], int first, Til
 }
 
 // The integer sums of one group.
-template <class Code, int T, bool kAnchored = false>
+template <class Code, int T, class Start>
 KVFOLD_INLINE void multiply_group(const TileCursor<Code>& weights, const ActivationGroup* x,
-                                  I (&dots)[T][kLinearVectors]) {
+                                  I (&dots)[T][kLinearVectors], const Start& start_of) {
   constexpr int V = kLinearVectors;
   constexpr bool kNibbles = Code::kBits == 4, kStartLate = kNibbles ? kNarrowSums : kByteBias == 128;
   KVFOLD_UNROLL
   for (int t = 0; t < T; ++t) {
-    const int32_t start = kAnchored ? x[t].anchored_start : kNibbles ? x[t].int4_start : x[t].int8_start;
+    const int32_t start = start_of(x[t]);
     KVFOLD_UNROLL
     for (int v = 0; v < V; ++v) dots[t][v] = kStartLate ? I{} : I{} + start;
   }
@@ -144,7 +144,7 @@ KVFOLD_INLINE void multiply_group(const TileCursor<Code>& weights, const Activat
     KVFOLD_UNROLL
     for (int t = 0; t < T; ++t) {
       KVFOLD_UNROLL
-      for (int v = 0; v < V; ++v) dots[t][v] = widen(dots[t][v]) + x[t].int4_start;
+      for (int v = 0; v < V; ++v) dots[t][v] = widen(dots[t][v]) + start_of(x[t]);
     }
   }
 }
@@ -159,7 +159,8 @@ void plain_tile(const PanelPair& pair, int first, Tokens tokens, TileSums& out) 
   for (int p = 0; p < kTilePanels; ++p) scales[p] = pair.panels[first / kPanel + p] + first % kPanel * 2;
   for (int64_t group = pair.weight->groups(); group > 0; --group, x += T, weights.next_group()) {
     I dots[T][kLinearVectors];
-    multiply_group<Code, T>(weights, x, dots);
+    multiply_group<Code, T>(weights, x, dots,
+                            [](const ActivationGroup& a) { return Code::kBits == 4 ? a.int4_start : a.int8_start; });
     KVFOLD_UNROLL
     for (int v = 0; v < kLinearVectors; ++v) {
       const F scale = load_f16(scales[v * kWidth / kPanel] + v * kWidth % kPanel * 2);

@@ -2,11 +2,12 @@
 //
 // A *run* is the columns that share both a weight's scale and an activation's: 16 or 32. It adds to each output
 //
-//   activations' scale * (weights' scale * sum of (code - zero) * activation + weights' offset * sum of activations)
+//   weights' scale * activations' scale * sum of (code - zero) * activation's code + weights' offset * sum of
+//   activations
 //
-// where both sums are exact integers. A few tiles of tokens read codes and scales straight from the panels. For more,
-// a pair of panels is first unpacked to a byte for each code and a float for each scale, which stay in L2 for all the
-// tiles. One loop takes either source, so the bits are the same.
+// where the first sum is an exact integer. A few tiles of tokens read codes and scales straight from the panels. For
+// more, a pair of panels is first unpacked to a byte for each code and a float for each scale, which stay in L2 for all
+// the tiles. One loop takes either source, so the bits are the same.
 //
 // For each vector of outputs, 32 columns cost eight integer products and two float ones. Offsets add a float product,
 // and groups of 16 add two, so such formats prefill at no more than 10/11 and 10/12 of int4's rate.
@@ -22,6 +23,9 @@ struct Run {
   // The sum of the activations of run `index` of a group.
   static KVFOLD_INLINE int32_t total(const ActivationGroup& x, int index) {
     return kColumns == kGroup ? x.sums[1] : index == 0 ? x.sums[0] : x.sums[1] - x.sums[0];
+  }
+  static KVFOLD_INLINE float float_total(const ActivationGroup& x, int index) {
+    return kColumns == kGroup ? x.total : x.scale * static_cast<float>(total(x, index));
   }
 
   I codes[kSteps][kLinearVectors];
@@ -66,7 +70,7 @@ class PackedRuns {
 
 // Enough for a pair of panels in any format.
 constexpr int64_t kUnpackedGroupBytes = 2 * sizeof(Run<16, false>) * (kTileColumns / kTileWidth);
-static_assert(sizeof(ScalesByMantissa) <= 2 * sizeof(Run<16, false>));
+static_assert(sizeof(ScalesByMantissa<true>) <= 2 * sizeof(Run<16, false>));
 
 template <class R>
 KVFOLD_INLINE R* unpacked_runs(const PanelPair& pair, int first) {
@@ -142,22 +146,15 @@ KVFOLD_INLINE void multiply_run(const Source& weights, int run, int32_t shift, b
         dots[t][v] = R::kNarrow ? dot_nibbles(dots[t][v], codes[v], four) : dot(dots[t][v], codes[v], four);
     }
   }
-  const auto add = [&](auto with_offsets) __attribute__((always_inline)) {
+  KVFOLD_UNROLL
+  for (int t = 0; t < T; ++t) {
     KVFOLD_UNROLL
-    for (int t = 0; t < T; ++t) {
-      KVFOLD_UNROLL
-      for (int v = 0; v < V; ++v) {
-        const F whole = to_float(R::kNarrow ? widen(dots[t][v]) + start(t) : dots[t][v]), scale = weights.scale(run, v);
-        if constexpr (with_offsets.value) {
-          const F extra = weights.offset(run, v) * to_float(I{} + R::total(x[t], run));
-          sums[t][v] = fma(fma(whole, scale, extra), splat(x[t].scale), sums[t][v]);
-        } else {
-          sums[t][v] = fma(whole, scale * x[t].scale, sums[t][v]);
-        }
-      }
+    for (int v = 0; v < V; ++v) {
+      const F whole = to_float(R::kNarrow ? widen(dots[t][v]) + start(t) : dots[t][v]), scale = weights.scale(run, v);
+      sums[t][v] = fma(whole, scale * x[t].scale, sums[t][v]);
+      if (offsets) sums[t][v] = fma(weights.offset(run, v), splat(R::float_total(x[t], run)), sums[t][v]);
     }
-  };
-  offsets ? add(std::true_type{}) : add(std::false_type{});
+  }
 }
 
 template <class Source, int T>
@@ -169,13 +166,16 @@ void run_tile(const PanelPair& pair, int first, Tokens tokens, TileSums& out) {
   const int32_t shift = (format.bits == 8 || format.table ? kByteBias : 0) - (offsets ? 0 : format.zero());
   Source weights(pair, first);
   F sums[T][kLinearVectors] = {};
-  for (int64_t group = pair.weight->groups(); group > 0; --group, x += T, weights.next_group()) {
-    KVFOLD_UNROLL
-    for (int run = 0; run < kGroup / R::kColumns; ++run) {
-      weights.begin_run();
-      multiply_run<R, T>(weights, run, shift, offsets, x, sums);
+  const auto loop = [&](int32_t shift, bool offsets) __attribute__((always_inline)) {
+    for (int64_t group = pair.weight->groups(); group > 0; --group, x += T, weights.next_group()) {
+      KVFOLD_UNROLL
+      for (int run = 0; run < kGroup / R::kColumns; ++run) {
+        weights.begin_run();
+        multiply_run<R, T>(weights, run, shift, offsets, x, sums);
+      }
     }
-  }
+  };
+  offsets ? loop(kByteBias ? shift : 0, true) : loop(shift, false);
   store_tile(sums, first, out);
 }
 
@@ -201,10 +201,13 @@ Routines routines_for(const WeightFormat& format) {
     if constexpr (Code::kBits == 4 || Code::kBits == 8) {
       const auto tiles = for_each_height([](auto t) { return plain_tile<Code, t.value>; });
       if constexpr (Code::kBits == 4 && kCoarseScales) {
-        if (format.plain())
-          return {tiles, kPrefetches, multiply_scales<Code>, coarse_tile<Code, kLinearTokens>, 0, kCoarseTiles, true};
+        if (format.plain()) return with_coarse_scales<false>({tiles, kPrefetches});
       }
       if (format.plain()) return {tiles, kPrefetches};
+    }
+    if constexpr (Code::kBits == 4 && kCoarseScales) {
+      if (is_q4_k(format))
+        return with_coarse_scales<true>({for_each_height([](auto t) { return q4_k_tile<t.value>; }), kPrefetches});
     }
     if constexpr (Code::kBits == 4) {
       if (format.table)

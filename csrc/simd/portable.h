@@ -7,7 +7,8 @@ using I = int32_t __attribute__((vector_size(16)));
 // Register tiles: vectors by tokens for linears, and vectors by query rows for attention.
 constexpr int kLinearVectors = 2, kLinearTokens = 3;
 constexpr int kPageVectors = 2, kPageRows = 3;
-// Whether int4 linears take the tile of coarse_scales.h, which pays where float products slow the integer ones.
+// Whether int4 and Q4_K linears take the tile of coarse_scales.h, which pays where float products slow the integer
+// ones.
 constexpr bool kCoarseScales = false;
 
 using U = uint32_t __attribute__((vector_size(16)));

@@ -46,6 +46,21 @@ KVFOLD_INLINE F splat(float x) { return x - F{}; }
 KVFOLD_INLINE I splat_bytes(const void* four_bytes) { return load<int32_t>(four_bytes) + I{}; }
 KVFOLD_INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 KVFOLD_INLINE F abs(F x) { return (F)((I)x & 0x7FFFFFFF); }
+// A layer may have quicker forms of these three. The first stops the compiler from loading a number again for each of
+// its uses, and the second takes a `peak` that is not negative.
+template <class Vector>
+KVFOLD_INLINE Vector in_register(Vector x) {
+  return x;
+}
+template <class Vector>
+KVFOLD_INLINE Vector max_magnitude(Vector peak, Vector x) {
+  return max(peak, abs(x));
+}
+template <int N>
+KVFOLD_INLINE void store_bytes(uint8_t* p, const I (&x)[N], bool /* whether they are unsigned */) {
+  KVFOLD_UNROLL
+  for (int v = 0; v < N; ++v) store_u8(p + v * kWidth, x[v]);
+}
 // x86's min and max return their second operand when either is NaN, so in this order a NaN stays one.
 KVFOLD_INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
 KVFOLD_INLINE I low_nibbles(I x) { return x & 0x0F0F0F0F; }

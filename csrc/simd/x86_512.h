@@ -21,6 +21,19 @@ KVFOLD_INLINE void store_u8(void* p, I x) {
   _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtepi32_epi8((__m512i)x));
 }
 
+KVFOLD_INLINE F in_register(F x) {
+  asm("" : "+v"(x));
+  return x;
+}
+KVFOLD_INLINE F max_magnitude(F peak, F x) { return _mm512_range_ps(peak, x, 0b1011); }
+KVFOLD_INLINE void store_bytes(uint8_t* p, const I (&x)[4], bool is_unsigned) {
+  const __m512i low = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
+                high = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
+  const __m512i bytes = is_unsigned ? _mm512_packus_epi16(low, high) : _mm512_packs_epi16(low, high);
+  constexpr I kOrder = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};  // packing works within quarters
+  _mm512_storeu_si512(p, _mm512_permutexvar_epi32((__m512i)kOrder, bytes));
+}
+
 KVFOLD_INLINE I look_up(const uint8_t* table, I nibbles) {
   return (I)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), (__m512i)nibbles);
 }

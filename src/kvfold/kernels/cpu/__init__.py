@@ -19,7 +19,7 @@ from kvfold.kernels.memory import Arena, reserve
 from kvfold.kernels.weight import Weight
 
 # Raise this with any change that can alter a bit of any result. Stored pages from before it are then misses.
-ARITHMETIC_VERSION = 2
+ARITHMETIC_VERSION = 3
 
 
 def supported_isas() -> list[str]:
