@@ -19,7 +19,7 @@ from kvfold.hf.runtime import backend_for
 from kvfold.hf.weights import as_stored, install
 from kvfold.kernels.backend import Backend
 from kvfold.models import Matrix, open_converted, save_converted
-from kvfold.models.compute.matrix import Named
+from kvfold.models.compute.matrix import Named, Parts
 from kvfold.models.config import read_json
 from kvfold.models.files.converted import check_destination, has_own_tokenizer
 from kvfold.models.files.source import GENERATION_CONFIG, TOKENIZER_FILES, ModelFolder, Source
@@ -114,6 +114,8 @@ def _fill(model: PreTrainedModel, tensors: dict[str, Named], backend: Backend) -
         item = tensors.get(name, shared.get(id(slot)))
         if item is None:
             raise KvfoldError(f"the converted model lacks {name}")
+        if isinstance(item, Parts):
+            raise KvfoldError(f"the converted model holds {name} in parts, as a GGUF does: load it with kvfold.LLM")
         if isinstance(item, Matrix):
             matrices[name] = item
             continue

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from kvfold.models import open_files, save_converted
+from kvfold.models import Matrix, open_files, save_converted
 from kvfold.models.compute.rope import Llama3Scaling, Rope
 from kvfold.models.files.sizes import own_sizes
 from tests.models.gguf.writing import converted, quantized, random_blocks, write
@@ -223,7 +223,7 @@ def test_a_quantized_file_keeps_its_numbers_and_converts(tmp_path, case):
     model, exact = load(path, None), load(write(tmp_path / "plain.gguf", architecture, metadata, plain))
     assert model.weights == "Q4_1"
     for name, matrix in exact.tensors.items():
-        if hasattr(matrix, "parts"):
+        if isinstance(matrix, Matrix):
             assert torch.equal(model.tensors[name].dequantize(model.backend), matrix.dequantize(model.backend)), name
     found = logits(model, IDS[:20])
     assert kl(logits(exact, IDS[:20]), found) < 0.02

@@ -49,12 +49,14 @@ class Matrix:
         return rows if self.input_scale is None else rows * self.input_scale
 
 
-Named = Matrix | Unpacked  # what a checkpoint's name may stand for
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """A matrix that a file holds as a tensor for each of its entry's `part_shapes`, each in its own format."""
+
+    parts: tuple[Unpacked, ...]
 
 
-def part_name(name: str, index: int) -> str:
-    """For a matrix that a file holds as a tensor for each of its parts."""
-    return f"{name}:{index}"
+Named = Matrix | Unpacked | Parts  # what a checkpoint's name may stand for
 
 
 def is_order(order: Tensor, columns: int) -> bool:
@@ -122,6 +124,11 @@ def select_runs(matrix: Unpacked, runs: Sequence[slice]) -> list[Sequence[Unpack
         return [(matrix if matrix.dim() == 3 else matrix[None])[:, run].unbind() for run in runs]
     stack = matrix.row_numbers().view(-1, matrix.shape[-2])
     return [[matrix.take_rows(numbers[run]) for numbers in stack] for run in runs]
+
+
+def unstack(matrices: Unpacked) -> Sequence[Unpacked]:
+    """Each matrix of a stack, or a lone matrix."""
+    return select_runs(matrices, [slice(None)])[0]
 
 
 @contextmanager

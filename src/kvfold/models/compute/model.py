@@ -53,7 +53,7 @@ class Model:
 
     def table(self, entry: TableEntry) -> Unpacked:
         table = self.tensors[entry.name]
-        assert not isinstance(table, Matrix)
+        assert isinstance(table, Tensor | StoredMatrix)
         return table if self.watch is None else self.watch.guard(table)
 
     def stacks(self, entry: AbsorbedEntry) -> tuple[Weight, Weight]:

@@ -19,7 +19,16 @@ from kvfold.formats.weight_format import WEIGHT_FORMATS, WeightFormat, matrix_by
 from kvfold.formats.weights import Quantized
 from kvfold.kernels.backend import Backend
 from kvfold.kernels.weight import Weight
-from kvfold.models.compute.matrix import Matrix, Named, is_order, keep_weight, row_blocks, stored_blocks
+from kvfold.models.compute.matrix import (
+    Matrix,
+    Named,
+    Parts,
+    Unpacked,
+    is_order,
+    keep_weight,
+    row_blocks,
+    stored_blocks,
+)
 from kvfold.models.files.checkpoint import read_safetensors
 from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.source import Progress
@@ -43,6 +52,7 @@ _DTYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_Item = Matrix | Unpacked  # what one name in the file stands for
 _Kind = tuple[torch.dtype, tuple[int, ...]]
 
 
@@ -55,7 +65,7 @@ def write_container(
     path: Path, tensors: Mapping[str, Named], backend: Backend, progress: Progress | None = None
 ) -> None:
     """Stream the tensors out. safetensors' own writer would need a second copy of the whole model in memory."""
-    unique, aliases = _without_repeats(tensors)
+    unique, aliases = _without_repeats(_spelled_out(tensors))
     plain: dict[str, Tensor] = {}
     parts: dict[str, Weight | StoredMatrix] = {}
     matrices = {}
@@ -108,7 +118,7 @@ def read_container(path: Path, backend: Backend | None, progress: Progress | Non
             if backend is not None and _checksum(file) != metadata["crc32"]:
                 raise ValueError("its checksum does not match")
         device = torch.device("cpu") if backend is None else backend.device
-        tensors: dict[str, Named] = {}
+        tensors: dict[str, _Item] = {}
         matrices = json.loads(metadata["matrices"])
         parts = {name: _take_parts(stored, name, description) for name, description in matrices.items()}
         done, total = 0, sum(_size(part) for own in parts.values() for part in own)
@@ -129,14 +139,34 @@ def read_container(path: Path, backend: Backend | None, progress: Progress | Non
             if progress is not None:
                 progress("load", done, total)
         tensors |= stored
-        return tensors | {name: tensors[target] for name, target in json.loads(metadata["aliases"]).items()}
+        tensors |= {name: tensors[target] for name, target in json.loads(metadata["aliases"]).items()}
+        return _with_parts_joined(tensors)
     except KeyError as error:
         raise KvfoldError(File(path), f" is damaged, or is not kvfold's: it lacks {error}") from error
     except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise KvfoldError(File(path), f" is damaged: {error}") from error
 
 
-def _without_repeats(tensors: Mapping[str, Named]) -> tuple[dict[str, Named], dict[str, str]]:
+def _spelled_out(tensors: Mapping[str, Named]) -> dict[str, _Item]:
+    """The file holds each of a matrix's `Parts` as a tensor of its own: NAME:0, NAME:1 and so on."""
+    items: dict[str, _Item] = {}
+    for name, item in tensors.items():
+        items |= {f"{name}:{i}": part for i, part in enumerate(item.parts)} if isinstance(item, Parts) else {name: item}
+    return items
+
+
+def _with_parts_joined(items: dict[str, _Item]) -> dict[str, Named]:
+    """The inverse of `_spelled_out`."""
+    joined = {}
+    for name in [name.removesuffix(":0") for name in items if name.endswith(":0")]:
+        parts: list[Unpacked] = []
+        while isinstance(part := items.pop(f"{name}:{len(parts)}", None), Tensor | StoredMatrix):
+            parts.append(part)
+        joined[name] = Parts(tuple(parts))
+    return {**items, **joined}
+
+
+def _without_repeats(tensors: Mapping[str, _Item]) -> tuple[dict[str, _Item], dict[str, str]]:
     """Tied tensors are stored under their first name, and their other names become aliases of it."""
     first_names: dict[Hashable, str] = {}
     unique, aliases = {}, {}

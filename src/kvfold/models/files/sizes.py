@@ -6,13 +6,13 @@ from math import prod
 from torch import Tensor
 
 from kvfold.formats.weight_format import F16, F32, matrix_bytes
-from kvfold.models.compute.entries import AbsorbedEntry, FloatEntry, MatrixEntry, Role
-from kvfold.models.compute.matrix import Matrix, Unpacked
+from kvfold.models.compute.entries import FloatEntry, MatrixEntry, Role
+from kvfold.models.compute.matrix import Parts, Unpacked
 from kvfold.models.compute.spec import HEAD
 from kvfold.models.families import parse_spec
-from kvfold.models.files.builder import match_entries
 from kvfold.models.files.checkpoint import read_safetensors
 from kvfold.models.files.interface import ModelFiles
+from kvfold.models.files.matching import AbsorbedSource, MatrixSource, TableSource, match_entries
 
 
 def own_sizes(files: ModelFiles) -> dict[str, int]:
@@ -23,19 +23,21 @@ def own_sizes(files: ModelFiles) -> dict[str, int]:
             sizes[name.partition(":")[0]] += plane.nbytes
         return sizes
     spec, sources = match_entries(files.config(), files.tensors(None))
-    for entry, source in sources:
-        assert not isinstance(source, Matrix)
+    for source in sources:
+        entry = source.entry
         is_router = isinstance(entry, MatrixEntry) and entry.parts[0][1] is Role.ROUTER
         if is_router or isinstance(entry, FloatEntry):
             sizes[entry.name] = entry.nbytes(F32)
         elif spec.normalized_head and entry.name == f"{HEAD}.weight":
             sizes[entry.name] = entry.nbytes(F16)
-        elif isinstance(source, list):
-            sizes[entry.name] = sum(_size(matrix) for run in source for matrix in run)
-        elif isinstance(source, tuple):
-            sizes[entry.name] = sum(map(_size, source))
+        elif isinstance(source, MatrixSource):
+            sizes[entry.name] = sum(_size(matrix) for run in source.runs for matrix in run)
+        elif isinstance(source, TableSource):
+            sizes[entry.name] = _size(source.table)
+        elif isinstance(source, AbsorbedSource) and isinstance(source.given, Parts):
+            sizes[entry.name] = sum(map(_size, source.given.parts))
         else:
-            sizes[entry.name] = entry.nbytes(F16) if isinstance(entry, AbsorbedEntry) else _size(source)
+            sizes[entry.name] = entry.nbytes(F16)
     return sizes
 
 

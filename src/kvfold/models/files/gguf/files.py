@@ -12,7 +12,7 @@ from gguf import LlamaFileType
 from kvfold.errors import Detail, File, KvfoldError
 from kvfold.formats.weight_format import matrix_bytes
 from kvfold.kernels.backend import Backend
-from kvfold.models.compute.matrix import Unpacked, naming
+from kvfold.models.compute.matrix import Parts, Unpacked, naming
 from kvfold.models.config import Config
 from kvfold.models.families import parse_spec, tokenizer_rules
 from kvfold.models.files.gguf.architectures import ARCHITECTURES, Architecture
@@ -79,11 +79,11 @@ class GgufFiles:
     def watch(self) -> Watch:
         return self._watch
 
-    def tensors(self, backend: Backend | None) -> Mapping[str, Unpacked]:
+    def tensors(self, backend: Backend | None) -> Mapping[str, Unpacked | Parts]:
         return self._tensors
 
     @cached_property
-    def _tensors(self) -> dict[str, Unpacked]:
+    def _tensors(self) -> dict[str, Unpacked | Parts]:
         with naming(self._name):
             tensors = checkpoint_tensors(self._contents.tensors, self._architecture, self._config, self._spec)
         if rare := [tensor for tensor in self._contents.tensors.values() if tensor.type in WIDENED]:

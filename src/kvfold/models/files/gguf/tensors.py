@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvfold.errors import KvfoldError
 from kvfold.models.compute.entries import AbsorbedEntry, Entry, FloatEntry, MatrixEntry
-from kvfold.models.compute.matrix import Unpacked, naming, part_name
+from kvfold.models.compute.matrix import Parts, Unpacked, naming
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.files.gguf.architectures import NAMES, Architecture
 from kvfold.models.files.gguf.blocks import stored_matrix
@@ -34,8 +34,8 @@ _RUN_TIME = (".input_scale", ".k_scale", ".v_scale")
 
 def checkpoint_tensors(
     tensors: Mapping[str, FileTensor], architecture: Architecture, config: Fields, spec: ModelSpec
-) -> dict[str, Unpacked]:
-    """Only vectors are read. A matrix that the file holds in several tensors is given part by part."""
+) -> dict[str, Unpacked | Parts]:
+    """Only vectors are read."""
     unread: dict[str, Unpacked] = {}
     for name, tensor in tensors.items():
         if not name.endswith(_RUN_TIME):
@@ -47,7 +47,7 @@ def checkpoint_tensors(
     _apply_scales(unread, wanted)
     _separate(unread, wanted)
 
-    found: dict[str, Unpacked] = {}
+    found: dict[str, Unpacked | Parts] = {}
     for entry, shapes in sources:
         parts = []
         for name, shape in shapes.items():
@@ -60,7 +60,7 @@ def checkpoint_tensors(
         elif isinstance(entry, FloatEntry):  # the experts' gate and up biases, which take turns
             found[entry.name] = torch.stack([torch.as_tensor(part) for part in parts], dim=-1).flatten(-2)
         else:
-            found |= {part_name(entry.name, index): part for index, part in enumerate(parts)}
+            found[entry.name] = Parts(tuple(parts))
 
     for name in unread:
         layer, stem = _parse(name)
