@@ -24,7 +24,7 @@ if(KVFOLD_EMULATE_AVXVNNI)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(kvfold_core STATIC csrc/checks.cpp csrc/dispatch.cpp csrc/thread_pool.cpp)
+add_library(kvfold_core STATIC csrc/checks.cpp csrc/dispatch.cpp csrc/repack.cpp csrc/thread_pool.cpp)
 target_link_libraries(kvfold_core PUBLIC Threads::Threads)
 
 function(add_isa name target)

@@ -1,4 +1,5 @@
 // kvfold._native: the kernels of one instruction set, and the threads that run them.
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -8,6 +9,7 @@
 #include <mutex>
 
 #include "../kernels.h"
+#include "../repack.h"
 #include "recording.h"
 
 namespace kvfold {
@@ -149,6 +151,47 @@ void move_rows(Machine& machine, nb::handle source, int64_t index, int64_t start
   });
 }
 
+// A view of a contiguous NumPy vector, which the caller keeps alive.
+template <class T>
+std::span<const T> read_vector(nb::handle source, const char* name) {
+  nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu> array;
+  require(nb::try_cast(source, array, false), name, " must be a contiguous vector of ", 8 * sizeof(T), "-bit integers");
+  return {array.data(), array.size()};
+}
+
+Packing read_packing(nb::handle source) {
+  const nb::object maps = source.attr("bit_maps"), table = source.attr("scale_table");
+  const auto field = [&](const char* name) -> Packing::BitMap {
+    const nb::object map = maps.attr("get")(name);
+    if (map.is_none()) return {};
+    return {read_vector<int32_t>(map.attr("sources"), name), read_vector<uint8_t>(map.attr("inverted"), name)};
+  };
+  return {.columns = nb::cast<int64_t>(source.attr("columns")),
+          .sizes = nb::cast<std::vector<int64_t>>(source.attr("sizes")),
+          .codes = field("codes"),
+          .scales = field("scales"),
+          .offsets = field("offsets"),
+          .zeros = field("zeros"),
+          .scale_factors = field("scale_factors"),
+          .offset_factors = field("offset_factors"),
+          .scale_table = table.is_none() ? std::span<const uint16_t>() : read_vector<uint16_t>(table, "scale_table")};
+}
+
+void write_packed(Machine& machine, nb::handle target, int64_t index, int64_t start, nb::handle description,
+                  nb::tuple arrays, nb::handle numbers) {
+  const Packing packing = read_packing(description);
+  std::vector<Buffer<const uint8_t>> planes;
+  for (nb::handle source : arrays) {
+    nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> plane;
+    require(nb::try_cast(source, plane, false), "a plane must be a contiguous uint8 array with 2 axes");
+    const int64_t rows = plane.shape(0), bytes = plane.shape(1);
+    planes.push_back({plane.data(), rows, 1, bytes, bytes, 0});
+  }
+  const auto rows = read_vector<int64_t>(numbers, "rows");
+  const Weight matrix = matrix_with_rows(read_weight(target), index, start, rows.size());
+  machine.run([&](const Kernels&, Context& context) { repack_rows(context, matrix, start, packing, planes, rows); });
+}
+
 // The best of a few tries of each limit: bytes read a second, and int8 operations a second.
 std::pair<double, double> limits(Machine& machine, nb::handle memory) {
   const Tensor bytes(memory, "memory", "uint8", {kAny});
@@ -196,6 +239,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("quantize_rows", quantize_rows)
       .def("write_rows", move_rows<true>)
+      .def("write_packed", write_packed)
       .def("read_rows", move_rows<false>)
       .def("limits", limits)
       .def("trace", &Machine::trace);

@@ -1,7 +1,10 @@
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from kvfold.formats.packing import Bytes, Packing
 from kvfold.formats.weight_format import WeightFormat
 from kvfold.kernels.batch import AnyBatch
 from kvfold.kernels.instructions import Instruction
@@ -14,6 +17,16 @@ class Machine:
     def __init__(self, isa: str, threads: int, /) -> None: ...
     def quantize_rows(self, weight: Weight, index: int, start: int, floats: Tensor, /) -> None: ...
     def write_rows(self, weight: Weight, index: int, start: int, fields: dict[str, Tensor], /) -> None: ...
+    def write_packed(
+        self,
+        weight: Weight,
+        index: int,
+        start: int,
+        packing: Packing,
+        planes: tuple[Bytes, ...],
+        rows: NDArray[np.int64],
+        /,
+    ) -> None: ...
     def read_rows(self, weight: Weight, index: int, start: int, fields: dict[str, Tensor], /) -> None: ...
     def limits(self, memory: Tensor, /) -> tuple[float, float]: ...
     def trace(self, work: Callable[[], object], /) -> list[tuple[float, list[float]]]: ...

@@ -6,11 +6,14 @@ codes of 8 bits are int8, less 128.
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from kvfold.errors import KvfoldError
+from kvfold.formats.catalog import GROUP
+from kvfold.formats.packing import Bytes, Packing
 from kvfold.formats.weight_format import WeightFormat
 from kvfold.formats.weights import CODE_DTYPES, Quantized
 
@@ -72,6 +75,20 @@ def from_planes(format: WeightFormat, columns: int, planes: Mapping[str, Tensor]
     elif format.floats is None:
         codes = codes.view(torch.uint8) ^ 128
     return Quantized(format, columns, codes, **others)
+
+
+@lru_cache(maxsize=32)
+def plane_packing(format: WeightFormat) -> Packing:
+    """For planes in the order of `plane_kinds`, whose rows are a multiple of 32 columns or are padded to one."""
+    columns = format.padded(GROUP)
+    kinds, sizes = plane_kinds(format, columns), tuple(format.plane_bytes(columns).values())
+
+    def unpack(blocks: Bytes) -> dict[str, Bytes]:
+        shares = zip(kinds.items(), torch.from_numpy(blocks).split(list(sizes), dim=1), strict=True)
+        planes = {name: share.contiguous().view(dtype) for (name, (dtype, _)), share in shares}
+        return {name: x.view(torch.uint8).numpy() for name, x in fields(from_planes(format, columns, planes)).items()}
+
+    return Packing(columns, sizes, unpack)
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:

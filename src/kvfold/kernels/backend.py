@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvfold.errors import KvfoldError
+from kvfold.formats.packing import Bytes, Packing
 from kvfold.formats.weight_format import WeightFormat
 from kvfold.formats.weights import Quantized
 from kvfold.kernels.batch import AnyBatch
@@ -43,6 +44,15 @@ class Backend(ABC):
 
         `start` is a multiple of `ROW_BLOCK`, and so is n unless the block ends the matrix.
         """
+
+    def write_packed(
+        self, weight: Weight, packing: Packing, planes: Sequence[Bytes], rows: Tensor, start: int = 0, index: int = 0
+    ) -> bool:
+        """As `write_rows`, straight from the rows that int64 `rows` names in a file's planes, each [rows, bytes].
+
+        Scales that are not finite are an error. Returns False, having done nothing, if they must be unpacked first.
+        """
+        return False
 
     @abstractmethod
     def read_rows(self, weight: Weight, start: int = 0, stop: int | None = None, index: int = 0) -> Quantized:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvfold import _native
 from kvfold.errors import KvfoldError
+from kvfold.formats.packing import Bytes, Packing
 from kvfold.formats.planes import field_kinds, fields
 from kvfold.formats.weight_format import WeightFormat
 from kvfold.formats.weights import FLOAT_FORMATS, Quantized, quantize
@@ -56,6 +57,12 @@ class CpuBackend(Backend):
             block = quantize(block.detach(), weight.format)
         check_rows(weight, block)
         self._machine.write_rows(weight, index, start, {name: _bytes(x.cpu()) for name, x in fields(block).items()})
+
+    def write_packed(
+        self, weight: Weight, packing: Packing, planes: Sequence[Bytes], rows: Tensor, start: int = 0, index: int = 0
+    ) -> bool:
+        self._machine.write_packed(weight, index, start, packing, tuple(planes), rows.contiguous().numpy())
+        return True
 
     def read_rows(self, weight: Weight, start: int = 0, stop: int | None = None, index: int = 0) -> Quantized:
         rows, kinds = len(range(weight.rows)[start:stop]), field_kinds(weight.format, weight.columns)

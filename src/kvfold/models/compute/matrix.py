@@ -14,9 +14,11 @@ from kvfold.formats.weight_format import WeightFormat
 from kvfold.formats.weights import Quantized, finite
 from kvfold.kernels.backend import Backend
 from kvfold.kernels.weight import ROW_BLOCK, Weight
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.files.mappings import MAPPINGS
+from kvfold.models.files.stored import PackedReader, StoredMatrix
 
 BLOCK_WEIGHTS = 2**20  # bounds what a back end, or calibration, holds in float32 at once
+PACKED_WEIGHTS = 2**25  # in one call that makes no copy: enough for many threads, and still soon over on Ctrl-C
 Unpacked = Tensor | StoredMatrix  # a matrix, or a stack of them, as a file holds it
 Prepare = Callable[[Tensor, WeightFormat], Tensor | Quantized]  # from a block of float rows to what is written
 
@@ -64,8 +66,8 @@ def is_order(order: Tensor, columns: int) -> bool:
     return not order.is_floating_point() and torch.equal(order.cpu().long().sort().values, torch.arange(columns))
 
 
-def row_blocks(rows: int, columns: int) -> Iterator[slice]:
-    step = max(BLOCK_WEIGHTS // columns // ROW_BLOCK, 1) * ROW_BLOCK
+def row_blocks(rows: int, columns: int, weights: int | None = None) -> Iterator[slice]:
+    step = max((weights or BLOCK_WEIGHTS) // columns // ROW_BLOCK, 1) * ROW_BLOCK
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -73,7 +75,10 @@ def float_rows(matrix: Unpacked, block: slice) -> Tensor:
     """Some rows of [rows, columns]."""
     if isinstance(matrix, Tensor):
         return matrix[block].detach().contiguous()
-    return matrix.floats(torch.arange(block.start, block.stop))
+    rows = torch.arange(block.start, block.stop)
+    return (
+        matrix.read(rows).codes if matrix.format.group is None and matrix.input_order is None else matrix.floats(rows)
+    )
 
 
 def stored_blocks(matrix: StoredMatrix) -> Iterator[Quantized]:
@@ -91,6 +96,7 @@ def pack_weight(
     for index, matrix in enumerate(stack):
         for block in row_blocks(rows, columns):
             backend.write_rows(weight, prepare(float_rows(matrix, block), format), block.start, index)
+            _note_read(matrix, block)
     return weight
 
 
@@ -99,12 +105,29 @@ def keep_weight(backend: Backend, stack: Sequence[StoredMatrix]) -> Weight:
     rows, columns = stack[0].shape
     weight = backend.new_weight(stack[0].format, rows, columns, len(stack))
     for index, matrix in enumerate(stack):
-        for block, quantized in zip(row_blocks(rows, columns), stored_blocks(matrix), strict=True):
-            for floats in (quantized.scales, quantized.offsets):
-                if floats is not None:
-                    finite(floats)
-            backend.write_rows(weight, quantized, block.start, index)
+        for block in row_blocks(rows, columns, PACKED_WEIGHTS):
+            _keep_rows(backend, weight, matrix, block, index)
+            _note_read(matrix, block)
     return weight
+
+
+def _keep_rows(backend: Backend, weight: Weight, matrix: StoredMatrix, rows: slice, index: int) -> None:
+    read, numbers = matrix.read, torch.arange(rows.start, rows.stop)
+    if isinstance(read, PackedReader) and backend.write_packed(
+        weight, read.packing, read.planes, read.locate(numbers), rows.start, index
+    ):
+        return
+    for block in row_blocks(len(numbers), weight.columns):
+        quantized = read(numbers[block])
+        for floats in (quantized.scales, quantized.offsets):
+            if floats is not None:
+                finite(floats)
+        backend.write_rows(weight, quantized, rows.start + block.start, index)
+
+
+def _note_read(matrix: Unpacked, rows: slice) -> None:
+    bits = 8 * matrix.itemsize if isinstance(matrix, Tensor) else matrix.format.bits
+    MAPPINGS.note_read((rows.stop - rows.start) * matrix.shape[-1] * bits // 8)
 
 
 def pack_matrix(backend: Backend, matrix: Tensor, parts: Sequence[tuple[int, WeightFormat]]) -> Matrix:

@@ -28,6 +28,7 @@ from kvfold.models.compute.matrix import (
 )
 from kvfold.models.compute.model import Model
 from kvfold.models.compute.spec import HEAD
+from kvfold.models.files.mappings import MAPPINGS
 from kvfold.models.files.matching import (
     AbsorbedSource,
     FloatSource,
@@ -92,6 +93,7 @@ def build_model(
             release_freed()
         if progress is not None:
             progress("quantize", done, sum(sizes))
+    MAPPINGS.let_go()
     label = weights or "stored"
     return Model(spec=spec, config=config, backend=backend, weights=label, tensors=built, absorbed=absorbed)
 

@@ -1,5 +1,6 @@
 """A published checkpoint's tensors, as views of its mapped files."""
 
+import mmap
 import zipfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvfold.errors import File, KvfoldError
+from kvfold.models.files.mappings import MAPPINGS
 from kvfold.models.files.source import shard_map, shard_set
 
 
@@ -42,10 +44,23 @@ def read_checkpoint(entry: Path) -> dict[str, Tensor]:
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors and its metadata."""
     try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
-    except (SafetensorError, OSError, RuntimeError) as error:
+        with safe_open(path, "pt") as file, open(path, "rb") as raw:
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            return _remapped(tensors, MAPPINGS.map(raw, mmap.ACCESS_COPY)), file.metadata() or {}
+    except (SafetensorError, OSError, RuntimeError, ValueError) as error:
         raise _damaged(path, error) from error
+
+
+def _remapped(tensors: dict[str, Tensor], mapping: mmap.mmap) -> dict[str, Tensor]:
+    """The same, in a mapping that we can let go of. The library has checked that they fill the file, in order."""
+    start = len(mapping) - sum(tensor.nbytes for tensor in tensors.values())
+    remapped = {}
+    for name, tensor in tensors.items():
+        size = tensor.nbytes
+        data = torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=start) if size else None
+        remapped[name] = tensor.clone() if data is None else data.view(tensor.dtype).view(tensor.shape)
+        start += size
+    return remapped
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvfold.errors import File, KvfoldError
 from kvfold.formats.catalog import Element, round_up
-from kvfold.formats.planes import from_planes, plane_kinds, to_planes
+from kvfold.formats.planes import from_planes, plane_kinds, plane_packing, to_planes
 from kvfold.formats.weight_format import WEIGHT_FORMATS, WeightFormat, matrix_bytes
 from kvfold.formats.weights import Quantized
 from kvfold.kernels.backend import Backend
@@ -32,9 +32,10 @@ from kvfold.models.compute.matrix import (
 from kvfold.models.files.checkpoint import read_safetensors
 from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.source import Progress
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.files.stored import PackedReader, StoredMatrix
 
 VERSION = 2
+_LARGEST_BLOCK = 2**16  # columns, for which a table of every bit is still small
 _VECTORS = ("input_scale", "input_order")
 # The header starts with the checksum, at a fixed place, so that it can cover every byte after its own digits.
 _CHECKSUM_AT = 8 + len('{"__metadata__":{"crc32":"')
@@ -277,7 +278,11 @@ def _take_part(stored: dict[str, Tensor], name: str, format: WeightFormat, colum
         taken = {plane: rows_of(tensor, chosen) for plane, tensor in planes.items()}
         return from_planes(format, columns, taken)
 
-    return StoredMatrix(format, (stack, rows, columns), read)
+    packing = plane_packing(format)
+    if format.padded(columns) % packing.columns or packing.columns > _LARGEST_BLOCK:
+        return StoredMatrix(format, (stack, rows, columns), read)
+    arrays = tuple(plane.flatten(0, 1).view(torch.uint8).numpy() for plane in planes.values())
+    return StoredMatrix(format, (stack, rows, columns), PackedReader(read, packing, arrays))
 
 
 def _take_vectors(

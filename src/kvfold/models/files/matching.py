@@ -13,6 +13,7 @@ from kvfold.models.compute.entries import AbsorbedEntry, Entry, FloatEntry, Matr
 from kvfold.models.compute.matrix import Matrix, Named, Parts, Unpacked, is_order, select_runs, split_runs, unstack
 from kvfold.models.compute.spec import EMBEDDING, HEAD, ModelSpec
 from kvfold.models.families import parse_spec
+from kvfold.models.files.mappings import MAPPINGS
 from kvfold.models.files.stored import StoredMatrix
 from kvfold.models.multimodal import text_names
 
@@ -74,6 +75,7 @@ def _resolve_head(spec: ModelSpec, tensors: dict[str, Named]) -> tuple[ModelSpec
     head = tensors.setdefault(head_name, embedding)
     if isinstance(head, Tensor) and isinstance(embedding, Tensor):
         same = head is embedding or torch.equal(head, embedding)
+        MAPPINGS.let_go()
         if not same:
             warnings.warn(
                 f"config.json ties {head_name} to the embedding, but the checkpoint's differs, and is kept",

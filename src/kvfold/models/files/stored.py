@@ -7,8 +7,25 @@ import torch
 from torch import Tensor
 
 from kvfold.formats.catalog import Element
+from kvfold.formats.packing import Bytes, Packing
 from kvfold.formats.weight_format import F32, WeightFormat
 from kvfold.formats.weights import Quantized
+
+
+@dataclass(frozen=True, eq=False)
+class PackedReader:
+    """A `StoredMatrix.read` that also says where the rows lie, so that a back end can take them from there."""
+
+    unpack_rows: Callable[[Tensor], Quantized]  # takes the planes' rows
+    packing: Packing
+    planes: tuple[Bytes, ...]  # each [rows, bytes]
+    order: Tensor | None = None  # int64: for each of the matrix's rows, its row in the planes
+
+    def locate(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else self.order[rows]
+
+    def __call__(self, rows: Tensor) -> Quantized:
+        return self.unpack_rows(self.locate(rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +39,10 @@ class StoredMatrix:
 
     def take_rows(self, rows: Tensor) -> "StoredMatrix":
         """The matrix, or the stack, of the rows that int64 `rows` names: [n], or [matrices, n]."""
-        flat = rows.flatten()
-        return replace(self, shape=(*rows.shape, self.shape[-1]), read=lambda chosen: self.read(flat[chosen]))
+        flat, shape = rows.flatten(), (*rows.shape, self.shape[-1])
+        if isinstance(self.read, PackedReader):
+            return replace(self, shape=shape, read=replace(self.read, order=self.read.locate(flat)))
+        return replace(self, shape=shape, read=lambda chosen: self.read(flat[chosen]))
 
     def row_numbers(self) -> Tensor:
         """int64, shaped as the rows are. Slice or permute these, and give them to `take_rows`."""

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import Element
+from kvfold.formats.packing import Bytes, Packing
 from kvfold.formats.weight_format import INT5, WeightFormat
-from kvfold.formats.weights import FLOAT_FORMATS, Quantized
-from kvfold.models.files.gguf.header import Bytes, FileTensor
+from kvfold.formats.weights import CODE_DTYPES, FLOAT_FORMATS, Quantized
+from kvfold.models.files.gguf.header import FileTensor
 from kvfold.models.files.mapped import take_rows
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.files.stored import PackedReader, StoredMatrix
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _Fields = dict[str, NDArray[Any]]
@@ -142,21 +143,30 @@ def _iq4_xs(blocks: Bytes) -> _Fields:
 
 
 def _mxfp4(blocks: Bytes) -> _Fields:
-    """The table's levels are doubled to make them whole, so the scale is 2 ** (exponent - 128)."""
-    return {"scales": np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128), "codes": _nibbles(blocks, 1)}
+    return {"scales": _field(blocks, 0, 1), "codes": _nibbles(blocks, 1)}
 
 
 def _nvfp4(blocks: Bytes) -> _Fields:
-    return {"scales": quants.NVFP4.ue4m3_to_fp32(blocks[:, :4]), "codes": _spread(_field(blocks, 4, 32), 4, 8)}
+    return {"scales": _field(blocks, 0, 4), "codes": _spread(_field(blocks, 4, 32), 4, 8)}
+
+
+_BYTES = np.arange(256, dtype=np.uint8)
+# What a scale of one byte stands for. MXFP4's levels are doubled to make them whole, so it has 2 ** (byte - 128).
+_SCALE_TABLES = {
+    Type.MXFP4: (np.ldexp(np.float32(1), _BYTES.astype(np.int32) - 128).view(np.uint32) >> 16).astype(np.uint16),
+    Type.NVFP4: quants.NVFP4.ue4m3_to_fp32(_BYTES).astype(np.float16).view(np.uint16),
+}
 
 
 class _Scheme(NamedTuple):
     format: WeightFormat
-    unpack: Callable[[Bytes], _Fields]
+    packing: Packing
 
 
 def _scheme(kind: Type, unpack: Callable[[Bytes], _Fields], **format: Any) -> tuple[Type, _Scheme]:
-    return kind, _Scheme(WeightFormat(name=kind.name, **format), unpack)
+    columns, size = GGML_QUANT_SIZES[kind]
+    packing = Packing(columns, (size,), unpack, _SCALE_TABLES.get(kind))
+    return kind, _Scheme(WeightFormat(name=kind.name, **format), packing)
 
 
 EXACT = dict(
@@ -197,15 +207,18 @@ def stored_matrix(tensor: FileTensor) -> StoredMatrix:
         return _float_matrix(tensor)
     if kind not in EXACT and kind not in WIDENED:
         raise KvfoldError(f"it is of type {kind.name}, which kvfold does not read")
-    format, unpack = EXACT.get(kind) or (WIDE, partial(_widen, kind))
+    format, packing = EXACT.get(kind) or (WIDE, None)
+    unpack = partial(_widen, kind) if packing is None else packing.unpack
 
     def read(rows: Tensor) -> Quantized:
-        blocks = take_rows(tensor.rows, rows).reshape(-1, GGML_QUANT_SIZES[kind][1])
-        fields = {name: torch.from_numpy(field).view(len(rows), -1) for name, field in unpack(blocks).items()}
-        fields["scales"] = fields["scales"].to(torch.bfloat16 if format.scales is Element.BF16 else torch.float16)
+        arrays = dict(unpack(take_rows(tensor.rows, rows).reshape(-1, GGML_QUANT_SIZES[kind][1])))
+        if kind in _SCALE_TABLES:
+            arrays["scales"] = _SCALE_TABLES[kind][arrays["scales"]].view(np.int16)
+        fields = {name: torch.from_numpy(array).view(len(rows), -1) for name, array in arrays.items()}
+        fields["scales"] = fields["scales"].view(CODE_DTYPES[format.scales])
         return Quantized(format, columns, **fields)
 
-    return StoredMatrix(format, tensor.shape, read)
+    return StoredMatrix(format, tensor.shape, read if packing is None else PackedReader(read, packing, (tensor.rows,)))
 
 
 def _float_matrix(tensor: FileTensor) -> StoredMatrix:

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 
 from kvfold.errors import File, KvfoldError
 from kvfold.formats.catalog import round_up
+from kvfold.formats.packing import Bytes
 from kvfold.models.config import Config
 from kvfold.models.files.gguf.names import parts_of
+from kvfold.models.files.mappings import MAPPINGS
 
-Bytes = NDArray[np.uint8]
 # Several times what the largest vocabularies need. They bound the memory that a wrong count in a large file can take.
 MAX_ITEMS, MAX_STRING = 2**21, 2**26
 _MAX_AXES = 4
@@ -71,7 +72,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, FileTensor]]:
         with open(path, "rb") as file:
             if file.read(4) != b"GGUF":
                 raise KvfoldError(File(path), " is not a GGUF file: it does not start with those four letters")
-            return _Parser(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).parse()
+            return _Parser(MAPPINGS.map(file, mmap.ACCESS_READ)).parse()
     except OSError as error:
         raise KvfoldError("cannot read ", File(path), f": {error.strerror or error}") from error
     except _Unreadable as error:
