@@ -1,4 +1,4 @@
-"""Peak private memory while a model loads and generates. Linux only.
+"""The time that a model takes to load, and the peak of memory, mapped pages included. Linux only.
 
 python -m benchmarks.loading --weights int4                         # SmolLM2, or --model NAME
 python -m benchmarks.loading --weights int4 --shape baichuan2-7b    # random weights of that shape
@@ -8,46 +8,30 @@ import argparse
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
-
-import psutil
 
 from benchmarks.shapes import SHAPES, write_shape
 from kvfold import LLM
 from kvfold.cli.options import DEFAULT_MODEL
-from kvfold.models import read_spec
 
 
-class Peak:
-    """The most anonymous memory that the process has had, sampled every millisecond. Mapped files are not counted."""
-
-    def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._most = 0
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def megabytes(self) -> float:
-        memory = self._process.memory_info()
-        self._most = max(self._most, memory.rss - memory.shared)
-        return self._most / 1e6
-
-    def _watch(self) -> None:
-        while self.megabytes():
-            time.sleep(0.001)
+def megabytes(field: str) -> float:
+    """VmRSS is what the process has in memory now, and VmHWM the most that it has had."""
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024 / 1e6
 
 
 def measure(model: str, weights: str | None) -> None:
-    read_spec(model)  # imports the hub's client, if it is needed
-    peak = Peak()
-    imports, start = peak.megabytes(), time.perf_counter()
-    with LLM(model, weights=weights) as llm:
-        seconds, loading, held = time.perf_counter() - start, peak.megabytes(), llm.stats().weight_bytes / 1e6
+    imports, start = megabytes("VmRSS"), time.perf_counter()
+    with LLM(model, weights=weights, speculate=None) as llm:
+        seconds, held = time.perf_counter() - start, llm.stats().weight_bytes / 1e6
+        peak, own = megabytes("VmHWM"), megabytes("RssAnon")
         print(f"imports {imports:,.0f} MB; {llm.weights} weights {held:,.1f} MB, loaded in {seconds:.2f} s")
-        print(f"peak while loading: the imports, the weights and {loading - imports - held:,.1f} MB")
+        print(f"once loaded: {megabytes('VmRSS'):,.0f} MB, of which {own:,.0f} MB is not mapped from a file")
+        print(f"peak while loading: {peak:,.0f} MB, {peak / (imports + held):.2f} times the imports and the weights")
         tokens = llm.generate(list(range(64)), max_tokens=16, ignore_eos=True).token_ids
-        print(f"peak in all, after a prompt of 64 tokens and {len(tokens)} new ones: {peak.megabytes():,.0f} MB")
+        print(f"peak in all, after a prompt of 64 tokens and {len(tokens)} new ones: {megabytes('VmHWM'):,.0f} MB")
 
 
 def main() -> None:

@@ -173,6 +173,16 @@ uint8_t* follow(const Recipe& recipe, const Lanes* words, const Lanes& live, con
   return out;
 }
 
+// Asks for share `index`, of `count`, of the rows that will be copied next, so that they arrive during the arithmetic.
+__attribute__((always_inline)) inline void prefetch_share(std::span<const Buffer<const uint8_t>> planes,
+                                                          std::span<const int64_t> rows, int64_t index, int64_t count) {
+  for (size_t lane = index * rows.size() / count; lane < (index + 1) * rows.size() / count; ++lane) {
+    for (const auto& plane : planes) {
+      for (int64_t at = 0; at < plane.dim; at += kLine) __builtin_prefetch(plane.at(rows[lane]) + at, 0, 2);
+    }
+  }
+}
+
 // Returns the number of blocks in a row.
 int64_t check(const Weight& weight, const Packing& packing, std::span<const Buffer<const uint8_t>> planes,
               std::span<const int64_t> rows) {
@@ -220,8 +230,11 @@ void repack_rows(Context& context, const Weight& weight, int64_t start, const Pa
     }
     uint8_t* header_at = weight.panel(start / kPanel + task);
     uint8_t* codes_at = header_at + weight.header_bytes;
+    const auto later = rows.subspan(std::min<size_t>((task + 1) * kPanel, rows.size()));
+    const auto following = later.first(std::min<size_t>(kPanel, later.size()));
     Words not_finite = {};
     for (int64_t block = 0; block < blocks; ++block) {
+      prefetch_share(planes, following, block, blocks);
       Lanes* next = words;
       for (const uint8_t* plane = copied; const int64_t size : packing.sizes) {
         for (int64_t at = 0; at < size; at += kChunk, next += 4) transpose(plane + block * size + at, stride, next);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cstring>
 #include <mutex>
 
 #include "../kernels.h"
@@ -192,6 +193,32 @@ void write_packed(Machine& machine, nb::handle target, int64_t index, int64_t st
   machine.run([&](const Kernels&, Context& context) { repack_rows(context, matrix, start, packing, planes, rows); });
 }
 
+// Up to `count` strings of UTF-8, each after its length in 64 bits, and the bytes that they took. It stops at the first
+// that is not whole.
+std::pair<nb::list, size_t> read_strings(nb::handle source, size_t count) {
+  const auto bytes = read_vector<uint8_t>(source, "bytes");
+  nb::list strings;
+  size_t at = 0;
+  for (uint64_t size; count > 0 && bytes.size() - at >= sizeof size; --count, at += sizeof size + size) {
+    std::memcpy(&size, &bytes[at], sizeof size);
+    if (size > bytes.size() - at - sizeof size) break;
+    const char* text = reinterpret_cast<const char*>(bytes.data() + at + sizeof size);
+    const nb::object string = nb::steal(PyUnicode_DecodeUTF8(text, size, "replace"));
+    if (!string.is_valid()) throw nb::python_error();
+    strings.append(string);
+  }
+  return {strings, at};
+}
+
+// Writes a zero to each page, without the GIL, until another thread sets the byte `stop`.
+void touch_pages(nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu> memory,
+                 nb::ndarray<uint8_t, nb::shape<1>, nb::device::cpu> stop) {
+  const nb::gil_scoped_release released;
+  const size_t page = getpagesize();
+  for (size_t at = 0; at < memory.size() && !__atomic_load_n(stop.data(), __ATOMIC_RELAXED); at += page)
+    memory.data()[at] = 0;
+}
+
 // The best of a few tries of each limit: bytes read a second, and int8 operations a second.
 std::pair<double, double> limits(Machine& machine, nb::handle memory) {
   const Tensor bytes(memory, "memory", "uint8", {kAny});
@@ -235,6 +262,8 @@ NB_MODULE(_native, module) {
   module.def("matrix_bytes", [](nb::handle format, int64_t rows, int64_t columns) {
     return Weight(read_format(format), rows, columns).matrix_bytes();
   });
+  module.def("read_strings", read_strings);
+  module.def("touch_pages", touch_pages, "memory"_a.noconvert(), "stop"_a.noconvert());
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>())
       .def("quantize_rows", quantize_rows)

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from kvfold import LLM
+from kvfold.cli import start
+from kvfold.kernels.memory import Arena
 from tests.tiny_models import TEXT, save_tiny_model
 
 GREEDY = {"max_tokens": 12, "temperature": 0}
@@ -125,3 +127,17 @@ def test_a_reply_that_is_cut_off_ends_quietly(tmp_path, ending, status):
         else:
             process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", status)
+
+
+def test_memory_is_made_ready_for_what_the_weights_took_last_time(run, llm, monkeypatch):
+    sizes, ready = [], start.ReadyZeros
+    monkeypatch.setattr(start, "LEAST_BYTES", 0)
+    monkeypatch.setattr(start, "ReadyZeros", lambda size: sizes.append(size) or ready(size))
+    monkeypatch.setattr(Arena, "_SMALL", 1)
+    expected = run("Hello", "--temperature", 0).out
+    assert run("Hello", "--temperature", 0).out == expected
+    assert sizes == [llm.engine.model.weight_bytes]
+    (memo,) = (start.user_cache_path("kvfold") / "sizes").iterdir()
+    for wrong in ("9000", "-1", "9" * 30, "", "\xff"):
+        memo.write_text(wrong)
+        assert run("Hello", "--temperature", 0).out == expected

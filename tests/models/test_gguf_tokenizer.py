@@ -30,7 +30,11 @@ def named(**fields):
 
 
 def rebuilt(metadata):
-    return tokenizers.Tokenizer.from_str(tokenizer_files(metadata)["tokenizer.json"].decode())
+    """The tokenizer that is made directly must be the one that a converted model's file holds."""
+    files = tokenizer_files(metadata)
+    direct = files.tokenizer()
+    assert direct.to_str() == tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode()).to_str()
+    return direct
 
 
 def byte_level(tokens, kinds, **fields):

@@ -85,6 +85,7 @@ def baichuan(tmp_path_factory):
 def test_a_byte_level_tokenizer(folder):
     ours, _ = assert_same_as_transformers(folder)
     assert {bytes([byte]) for byte in range(256)} <= set(ours.token_bytes)
+    assert [*ours.token_bytes][-2:] == [*ours.token_bytes[-2:]] == [ours.token_bytes[-2], ours.token_bytes[-1]]
     assert ours.special_ids == {0, 1, 2}
     assert ours.decode([*ours.encode("<|im_start|><think>"), VOCAB + 5]) == "<think>"
 

@@ -18,6 +18,7 @@ from kvfold.cli.options import LlmOptions, Thinking
 from kvfold.cli.reply import Files, Sampling, System
 from kvfold.cli.saved_chat import MODEL_OPTIONS, load_chat
 from kvfold.cli.session import COMMANDS, WITH_PATHS, Session
+from kvfold.cli.start import head_start
 from kvfold.cli.terminal import note, progress_bars
 from kvfold.cli.text import STDIN, read_text
 from kvfold.errors import KvfoldError
@@ -60,12 +61,11 @@ def chat(
         else:
             script = read_text(STDIN, may_be_empty=True)
 
-        from kvfold.engine import LLM
-
+        load = stack.enter_context(head_start(options))
         sampling.check()
         check_before_loading([document for _, document in conversation.documents], options)
         progress = stack.enter_context(progress_bars())
-        llm = stack.enter_context(LLM(**options.arguments(), progress=progress))
+        llm = stack.enter_context(load(progress))
         think = saved.get("effort", saved.get("think")) if thinking.think is None else thinking.think
         budget = saved.get("thinking_budget") if thinking.thinking_budget is None else thinking.thinking_budget
         session = Session(

@@ -1,6 +1,7 @@
 """`kvfold run`."""
 
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +13,7 @@ from kvfold.cli.documents import question, read_documents
 from kvfold.cli.fit import check_before_loading, with_shares
 from kvfold.cli.options import LlmOptions, Thinking
 from kvfold.cli.reply import Files, Sampling, System, closing_line, opening, show, start_reply, why_no_answer
+from kvfold.cli.start import head_start
 from kvfold.cli.terminal import note, progress_bars
 from kvfold.cli.text import STDIN, read_text
 from kvfold.errors import KvfoldError
@@ -47,11 +49,10 @@ def run(
             'there is no prompt: give it as an argument, as in `kvfold run "Hello"`, or on standard input'
         )
 
-    from kvfold.engine import LLM
-
-    sampling.check()
-    check_before_loading(documents, options)
-    with progress_bars() as progress, LLM(**options.arguments(), progress=progress) as llm:
+    with head_start(options) as load, ExitStack() as stack:
+        sampling.check()
+        check_before_loading(documents, options)
+        llm = stack.enter_context(load(stack.enter_context(progress_bars())))
         if llm.tokenizer is None:
             raise KvfoldError(f"{options.model} has no tokenizer, so it cannot read text")
         with with_shares(documents, llm.tokenizer):

@@ -1,7 +1,8 @@
 """The interface between models and hardware."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -14,6 +15,7 @@ from kvfold.formats.weights import Quantized
 from kvfold.kernels.batch import AnyBatch
 from kvfold.kernels.instructions import Instruction
 from kvfold.kernels.weight import Weight
+from kvfold.zeros import ReadyZeros
 
 
 class Program(Protocol):
@@ -37,6 +39,11 @@ class Backend(ABC):
     @abstractmethod
     def new_weight(self, format: WeightFormat, rows: int, columns: int, stack: int = 1) -> Weight:
         """Room for a weight, to be filled by `write_rows`."""
+
+    @contextmanager
+    def using_memory(self, ready: ReadyZeros | None) -> Iterator[None]:
+        """Inside this, `new_weight` may take its room from `ready`."""
+        yield
 
     @abstractmethod
     def write_rows(self, weight: Weight, block: Tensor | Quantized, start: int = 0, index: int = 0) -> None:

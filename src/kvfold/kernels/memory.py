@@ -5,16 +5,14 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from kvfold.errors import KvfoldError
 from kvfold.forks import fork_safe_lock
 from kvfold.formats.catalog import round_up
+from kvfold.zeros import ReadyZeros, map_zeros
 
-_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which `mmap` exports only from Python 3.13
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -25,17 +23,8 @@ def release_freed() -> None:
 
 
 def reserve(size: int) -> tuple[Tensor, mmap.mmap]:
-    """uint8 [size] of zeros, and the mapping behind it, whose `madvise` gives memory back.
-
-    Huge pages are asked for: decode streams through weights and cache, and small pages stall it on address translation.
-    """
-    try:
-        mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-    except (OSError, OverflowError) as error:
-        raise KvfoldError(f"cannot reserve {size:,} bytes of address space: {error}") from error
-    if sys.platform == "linux":
-        with suppress(OSError):  # a kernel built without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+    """uint8 [size] of zeros, and the mapping behind it, whose `madvise` gives memory back."""
+    mapping = map_zeros(size)
     return torch.frombuffer(mapping, dtype=torch.uint8)[:size], mapping
 
 
@@ -52,11 +41,15 @@ class Arena:
         self._lock = fork_safe_lock()
         self._chunk: Callable[[], mmap.mmap | None] = lambda: None
         self._used = 0
+        self.ready: ReadyZeros | None = None  # used first, for as long as it has room
 
     def take(self, size: int) -> Tensor:
         """uint8 [size], aligned to a cache line."""
         if size < self._SMALL:
             return torch.zeros(size, dtype=torch.uint8)
+        with self._lock:
+            if self.ready is not None and (view := self.ready.take(size)) is not None:
+                return torch.frombuffer(view, dtype=torch.uint8)
         if size > self._CHUNK // 2:
             return reserve(size)[0]
         with self._lock:

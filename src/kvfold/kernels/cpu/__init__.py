@@ -2,7 +2,8 @@
 
 import platform
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from kvfold.kernels.cpu.cores import available_cores
 from kvfold.kernels.instructions import Instruction
 from kvfold.kernels.memory import Arena, reserve
 from kvfold.kernels.weight import Weight
+from kvfold.zeros import ReadyZeros
 
 # Raise this with any change that can alter a bit of any result. Stored pages from before it are then misses.
 ARITHMETIC_VERSION = 3
@@ -47,6 +49,14 @@ class CpuBackend(Backend):
     def new_weight(self, format: WeightFormat, rows: int, columns: int, stack: int = 1) -> Weight:
         size = _native.matrix_bytes(format, rows, columns)
         return Weight(format, rows, columns, self._arena.take(stack * size).view(stack, size))
+
+    @contextmanager
+    def using_memory(self, ready: ReadyZeros | None) -> Iterator[None]:
+        self._arena.ready = ready
+        try:
+            yield
+        finally:
+            self._arena.ready = None
 
     def write_rows(self, weight: Weight, block: Tensor | Quantized, start: int = 0, index: int = 0) -> None:
         if isinstance(block, Tensor) and weight.format.plain:

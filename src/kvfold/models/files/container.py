@@ -3,8 +3,8 @@
 import json
 import math
 import os
-import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -30,6 +30,7 @@ from kvfold.models.compute.matrix import (
     stored_blocks,
 )
 from kvfold.models.files.checkpoint import read_safetensors
+from kvfold.models.files.checksum import verifying, write_checksum
 from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.source import Progress
 from kvfold.models.files.stored import PackedReader, StoredMatrix
@@ -37,8 +38,6 @@ from kvfold.models.files.stored import PackedReader, StoredMatrix
 VERSION = 2
 _LARGEST_BLOCK = 2**16  # columns, for which a table of every bit is still small
 _VECTORS = ("input_scale", "input_order")
-# The header starts with the checksum, at a fixed place, so that it can cover every byte after its own digits.
-_CHECKSUM_AT = 8 + len('{"__metadata__":{"crc32":"')
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -100,9 +99,7 @@ def write_container(
             done += _size(part)
             if progress is not None:
                 progress("write", done, total)
-        checksum = _checksum(file)
-        file.seek(_CHECKSUM_AT)
-        file.write(checksum.encode())
+        write_checksum(file)
         file.flush()
         os.fsync(file.fileno())
 
@@ -115,37 +112,39 @@ def read_container(path: Path, backend: Backend | None, progress: Progress | Non
     stored, metadata = read_safetensors(path)
     try:
         check_version(int(metadata["kvfold"]), File(path))
-        with open(path, "rb") as file:
-            if backend is not None and _checksum(file) != metadata["crc32"]:
-                raise ValueError("its checksum does not match")
-        device = torch.device("cpu") if backend is None else backend.device
-        tensors: dict[str, _Item] = {}
-        matrices = json.loads(metadata["matrices"])
-        parts = {name: _take_parts(stored, name, description) for name, description in matrices.items()}
-        done, total = 0, sum(_size(part) for own in parts.values() for part in own)
-        for name, own in parts.items():
-            scale, order = _take_vectors(stored, name, own[0].shape[2], device)
-            if "shape" in matrices[name]:
-                rows = own[0].row_numbers().view(matrices[name]["shape"][:-1])
-                tensors[name] = replace(own[0].take_rows(rows), input_order=None if order is None else order.cpu())
-            elif backend is None:
-                hollow = (
-                    Weight(part.format, part.shape[1], part.shape[2], torch.empty(part.shape[0], 0)) for part in own
-                )
-                tensors[name] = Matrix(tuple(hollow), scale, order)
-            else:
-                stacks = ([part.take_rows(rows) for rows in part.row_numbers()] for part in own)
-                tensors[name] = Matrix(tuple(keep_weight(backend, stack) for stack in stacks), scale, order)
-            done += sum(map(_size, own))
-            if progress is not None:
-                progress("load", done, total)
-        tensors |= stored
-        tensors |= {name: tensors[target] for name, target in json.loads(metadata["aliases"]).items()}
-        return _with_parts_joined(tensors)
+        with nullcontext() if backend is None else verifying(path, metadata["crc32"]):
+            return _read_tensors(stored, metadata, backend, progress)
     except KeyError as error:
         raise KvfoldError(File(path), f" is damaged, or is not kvfold's: it lacks {error}") from error
     except (ValueError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise KvfoldError(File(path), f" is damaged: {error}") from error
+
+
+def _read_tensors(
+    stored: dict[str, Tensor], metadata: Mapping[str, str], backend: Backend | None, progress: Progress | None
+) -> dict[str, Named]:
+    device = torch.device("cpu") if backend is None else backend.device
+    tensors: dict[str, _Item] = {}
+    matrices = json.loads(metadata["matrices"])
+    parts = {name: _take_parts(stored, name, description) for name, description in matrices.items()}
+    done, total = 0, sum(_size(part) for own in parts.values() for part in own)
+    for name, own in parts.items():
+        scale, order = _take_vectors(stored, name, own[0].shape[2], device)
+        if "shape" in matrices[name]:
+            rows = own[0].row_numbers().view(matrices[name]["shape"][:-1])
+            tensors[name] = replace(own[0].take_rows(rows), input_order=None if order is None else order.cpu())
+        elif backend is None:
+            hollow = (Weight(part.format, part.shape[1], part.shape[2], torch.empty(part.shape[0], 0)) for part in own)
+            tensors[name] = Matrix(tuple(hollow), scale, order)
+        else:
+            stacks = ([part.take_rows(rows) for rows in part.row_numbers()] for part in own)
+            tensors[name] = Matrix(tuple(keep_weight(backend, stack) for stack in stacks), scale, order)
+        done += sum(map(_size, own))
+        if progress is not None:
+            progress("load", done, total)
+    tensors |= stored
+    tensors |= {name: tensors[target] for name, target in json.loads(metadata["aliases"]).items()}
+    return _with_parts_joined(tensors)
 
 
 def _spelled_out(tensors: Mapping[str, Named]) -> dict[str, _Item]:
@@ -251,14 +250,6 @@ def _write(file: BinaryIO, offsets: dict[str, int], name: str, block: Tensor) ->
     """Add the next block of a tensor."""
     file.seek(offsets[name])
     offsets[name] += file.write(block.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-
-
-def _checksum(file: BinaryIO) -> str:
-    file.seek(_CHECKSUM_AT + 8)
-    crc = 0
-    while chunk := file.read(2**20):
-        crc = zlib.crc32(chunk, crc)
-    return f"{crc:08x}"
 
 
 def _take_parts(stored: dict[str, Tensor], name: str, description: dict[str, Any]) -> list[StoredMatrix]:

@@ -22,7 +22,8 @@ class PackedReader:
     order: Tensor | None = None  # int64: for each of the matrix's rows, its row in the planes
 
     def locate(self, rows: Tensor) -> Tensor:
-        return rows if self.order is None else self.order[rows]
+        # PyTorch would wake its threads for this, and they would spin against those of the back end.
+        return rows if self.order is None else torch.from_numpy(self.order.numpy()[rows.numpy()])
 
     def __call__(self, rows: Tensor) -> Quantized:
         return self.unpack_rows(self.locate(rows))

@@ -1,6 +1,5 @@
 """The tokenizer in a GGUF's metadata, as the files that a model's folder would hold."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
@@ -9,6 +8,7 @@ from typing import Any
 from kvfold.errors import Detail, KvfoldError
 from kvfold.models.config import Config
 from kvfold.models.text.splitting import SPLITTING_RULES
+from kvfold.models.text.unwritten import UnwrittenFiles
 
 _SPACE = "\u2581"
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -22,6 +22,7 @@ _MARKER = re.compile(r"<[^<>\s]*[a-zA-Z][^<>\s]*>|\[/?[A-Z_]{2,}\]")  # such as 
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # such as <|user|>, which a template may put together from its role
 _REPLY_TAG = re.compile("think|tool|call|function|param|arg_|channel")  # which must stay in a reply's text
 Json = dict[str, Any]
+_Merges = list[tuple[str, ...]]
 
 
 class _Kind(IntEnum):
@@ -35,7 +36,7 @@ class _Kind(IntEnum):
 _ADDED = (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)  # matched whole, before a text is split
 
 
-def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -> dict[str, bytes]:
+def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -> Mapping[str, bytes]:
     """tokenizer.json and tokenizer_config.json, or nothing if the file has no tokenizer."""
     fields = Config(metadata, None, "the GGUF")
     model = fields.choice("tokenizer.ggml.model", "none", "no_vocab", "gpt2", "llama", "gemma4")
@@ -67,7 +68,7 @@ def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -
     for theirs, ours in _NAMED.items():
         if (index := _token_id(fields, theirs, len(tokens))) is not None:
             config[ours] = tokens[index]
-    return {"tokenizer.json": json.dumps(rules).encode(), "tokenizer_config.json": json.dumps(config).encode()}
+    return UnwrittenFiles(rules, config)
 
 
 def stop_ids(metadata: Mapping[str, Any]) -> list[int]:
@@ -99,7 +100,9 @@ def _tokens(fields: Config) -> tuple[list[str], list[int]]:
     """Without those that only pad the vocabulary to the size of the head."""
     tokens = _array(fields, "tokens", str)
     kinds = _repaired_kinds(fields, tokens)
-    count = max((index + 1 for index, kind in enumerate(kinds) if kind != _Kind.UNUSED), default=0)
+    count = next((end for end in range(len(kinds), 0, -1) if kinds[end - 1] != _Kind.UNUSED), 0)
+    if len(distinct := set(tokens[:count])) == count and "" not in distinct:
+        return tokens[:count], kinds[:count]
     first: dict[str, int] = {}
     # A repeated or empty token can never be written, but must keep its place.
     unique = [
@@ -116,7 +119,8 @@ def _repaired_kinds(fields: Config, tokens: Sequence[str]) -> list[int]:
     texts = [str(each["template"]) for each in _templates(fields) or ()]
     texts += [tokens[index] for index in stated if index is not None]
     written = {marker for text in texts for marker in _MARKER.findall(text)}
-    for index, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
+    for index in [index for index, token in enumerate(tokens) if token[:1] in "<["]:  # as every marker starts
+        token, kind = tokens[index], kinds[index]
         if token in _ENDINGS:
             kinds[index] = _Kind.CONTROL
         elif kind not in _ADDED and (token in written or (kind == _Kind.NORMAL and _BARRED.fullmatch(token))):
@@ -135,18 +139,16 @@ def _templates(fields: Config) -> list[Json] | None:
     return [{"name": name, "template": fields.fields[key]} for name, key in names.items() if fields.has(key)] or None
 
 
-def _stated_merges(fields: Config) -> list[list[str]]:
-    return [merge.split(" ") for merge in _array(fields, "merges", str)]
+def _stated_merges(fields: Config) -> _Merges:
+    return [tuple(merge.split(" ")) for merge in _array(fields, "merges", str)]
 
 
-def _merges_by_score(
-    fields: Config, tokens: Sequence[str], kinds: Sequence[int], vocab: Mapping[str, int]
-) -> list[list[str]]:
+def _merges_by_score(fields: Config, tokens: Sequence[str], kinds: Sequence[int], vocab: Mapping[str, int]) -> _Merges:
     """SentencePiece joins the two neighbours that make the best token. As a list, that is every way to cut each."""
     scores = _array(fields, "scores", float, len(fields.fields["tokenizer.ggml.tokens"]))
     normal = (index for index, kind in enumerate(kinds) if kind == _Kind.NORMAL)
     return [
-        [token[:cut], token[cut:]]
+        (token[:cut], token[cut:])
         for token in (tokens[index] for index in sorted(normal, key=lambda index: -scores[index]))
         for cut in range(min(len(token), 256) - 1, 0, -1)  # the bound keeps a giant token from taking quadratic time
         if token[:cut] in vocab and token[cut:] in vocab
@@ -172,7 +174,7 @@ def _byte_level(fields: Config) -> tuple[Json, bool]:
     return rules, rule.adds_bos
 
 
-def _sentencepiece(fields: Config, vocab: Mapping[str, int], merges: list[list[str]], *, spaced: bool) -> Json:
+def _sentencepiece(fields: Config, vocab: Mapping[str, int], merges: _Merges, *, spaced: bool) -> Json:
     def replacing(old: str, new: str) -> Json:
         return {"type": "Replace", "pattern": {"String": old}, "content": new}
 

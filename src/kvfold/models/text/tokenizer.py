@@ -19,7 +19,8 @@ from kvfold.models.files.source import CONFIG, GENERATION_CONFIG, VOCABULARY_FIL
 from kvfold.models.text.control import ControlTokens, Rendered
 from kvfold.models.text.sandbox import literal_text
 from kvfold.models.text.template import Message, check_messages, read_templates, render, template_data
-from kvfold.models.text.vocabulary import FastVocabulary, SentencePieceVocabulary, Vocabulary, in_the_middle
+from kvfold.models.text.unwritten import UnwrittenFiles
+from kvfold.models.text.vocabulary import FastVocabulary, SentencePieceVocabulary, TokenBytes, Vocabulary, in_the_middle
 
 Tools = Sequence[Mapping[str, Any]] | None
 
@@ -83,7 +84,7 @@ class Tokenizer:
     @cached_property
     def token_bytes(self) -> Sequence[bytes]:
         """What each id stands for, which may be part of a character. Special tokens have their names."""
-        return tuple(map(self._vocabulary.token_bytes, range(self.vocab_size)))
+        return TokenBytes(self._vocabulary)
 
     def render_chat(self, messages: Sequence[Message], tools: Tools = None, **variables: Any) -> str:
         """The template's text, ending with the prompt for a reply unless `add_generation_prompt` is false."""
@@ -193,6 +194,8 @@ def _named_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
 
 def _read_fast(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tokenizers.Tokenizer:
     try:
+        if isinstance(files, UnwrittenFiles):
+            return files.tokenizer()
         if "tokenizer.json" in files:
             return tokenizers.Tokenizer.from_str(files["tokenizer.json"].decode("utf-8-sig"))
         return _convert_older({**files, CONFIG: json.dumps(config).encode()})

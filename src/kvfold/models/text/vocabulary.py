@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, overload
 
 import tokenizers
 
@@ -37,6 +37,32 @@ class Vocabulary(Protocol):
     def find(self, token: str) -> int | None: ...
 
     def token_bytes(self, token_id: int) -> bytes: ...
+
+
+class TokenBytes(Sequence[bytes]):
+    """What each id stands for. A reply needs few of them, so each is worked out when it is first asked for."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._spell, self._ids = vocabulary.token_bytes, range(vocabulary.size)
+        self._known: list[bytes | None] = [None] * vocabulary.size
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self._one, self._ids)
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[bytes]: ...
+    def __getitem__(self, index: int | slice) -> bytes | Sequence[bytes]:
+        return tuple(map(self._one, self._ids[index])) if isinstance(index, slice) else self._one(index)
+
+    def _one(self, index: int) -> bytes:
+        if (found := self._known[index]) is None:
+            found = self._known[index] = self._spell(self._ids[index])
+        return found
 
 
 def in_the_middle(text: str, encode: Callable[[str], list[int]]) -> list[int]:

@@ -15,6 +15,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 from numpy.typing import NDArray
 
+from kvfold import _native
 from kvfold.errors import File, KvfoldError
 from kvfold.formats.catalog import round_up
 from kvfold.formats.packing import Bytes
@@ -141,12 +142,12 @@ class _Parser:
         return np.frombuffer(self._data, dtype, count, self._advance(count * dtype.itemsize))
 
     def _strings(self, count: int) -> list[str]:
-        strings, limit = [], self._at + MAX_STRING
-        for _ in range(count):
-            start = self._advance(self._number(_U64))
-            if self._at > limit:
-                raise _Unreadable(f"{self._subject} has over {MAX_STRING:,} bytes of text, so the file is damaged")
-            strings.append(self._data[start : self._at].decode(errors="replace"))
+        room = np.frombuffer(self._data, np.uint8)[self._at : self._at + MAX_STRING]
+        strings, size = _native.read_strings(room, count)
+        self._advance(size)
+        if len(strings) < count:
+            self._advance(self._number(_U64))  # which fails if it was the file that ended
+            raise _Unreadable(f"{self._subject} has over {MAX_STRING:,} bytes of text, so the file is damaged")
         return strings
 
     def _new_name(self, known: dict[str, Any], noun: str) -> str:
