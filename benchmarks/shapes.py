@@ -11,6 +11,7 @@ import torch
 
 from kvfold.models import parse_spec
 from kvfold.models.compute.entries import FloatEntry
+from kvfold.models.families import qwen3_5
 
 SHAPES = {
     "baichuan2-7b": {
@@ -74,11 +75,14 @@ SHAPES = {
 def write_shape(name: str, folder: Path) -> None:
     """The matrices are overlapping views of one random block, so the file is small. Each is packed on its own."""
     block = (torch.randn(2**23, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+    spec = parse_spec(SHAPES[name])
+    head = qwen3_5.head_of(spec)
+    entries = (*spec.outline.entries, *(() if head is None else head.outline.entries))
     tensors = {
         entry.name: torch.full(entry.shape, 0.5)
         if isinstance(entry, FloatEntry)
         else block.as_strided(entry.shape, (4099, 17, 1)[-len(entry.shape) :], index * 64)
-        for index, entry in enumerate(parse_spec(SHAPES[name]).outline.entries)
+        for index, entry in enumerate(entries)
     }
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(tensors, folder / "pytorch_model.bin")

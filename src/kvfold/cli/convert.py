@@ -47,6 +47,7 @@ def convert(
     from kvfold.kernels import get_backend
     from kvfold.models import load_model, open_files, read_spec
     from kvfold.models.files.converted import check_destination, companion_files, has_own_tokenizer, save_converted
+    from kvfold.models.files.heads import inner_head
 
     if has_own_tokenizer(check_destination(out)):
         raise KvfoldError(File(out), " already has a tokenizer that kvfold did not write: choose another folder")
@@ -60,9 +61,14 @@ def convert(
         )
         backend = get_backend("cpu", threads)
         loaded = load_model(original, backend=backend, weights=weights, progress=progress, input_rms=input_rms)
+        try:
+            head = inner_head(original, loaded)
+        except KvfoldError as error:
+            head = None
+            note(f"leaving out the model's draft head: {error}")
         save_converted(
             out,
-            loaded.tensors,
+            {**loaded.tensors, **({} if head is None else head.tensors)},
             config=loaded.config,
             weights=loaded.weights,
             backend=backend,

@@ -83,7 +83,7 @@ class LLM:
             raise KvfoldError(Option("max_context"), f" is {max_context}, but the model's own limit is {limit}")
         self.tokenizer = load_tokenizer(files)  # first, so that a fault in it does not wait for the weights
         loaded = load_model(files, backend=backend, weights=weights, progress=progress, max_context=max_context)
-        drafters = choose_drafters(speculate, draft_model, loaded, self.tokenizer, progress)
+        drafters = choose_drafters(speculate, draft_model, files, loaded, self.tokenizer, progress)
         self._engine: Engine | None = Engine(loaded, self.tokenizer, settings, drafters=drafters, progress=progress)
         self.max_context, self.weights, self.kv = self._engine.max_context, loaded.weights, kv
 

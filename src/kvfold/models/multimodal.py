@@ -18,6 +18,7 @@ WRAPPERS = {
 }
 _QUANTIZATION = ("quantization_config", "quantization", "bigdl_transformers_low_bit")
 _TEXT_MODEL = re.compile(r"model\.language_model\.|language_model\.model\.")
+_HEAD = re.compile(r"(?:model\.(?:language_model\.)?)?(mtp\..+)")
 
 
 def text_config(fields: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -35,6 +36,11 @@ def text_config(fields: Mapping[str, Any]) -> Mapping[str, Any]:
     if outer.has("eos_token_id"):
         text["eos_token_id"] = list(dict.fromkeys(inner.indices("eos_token_id") + outer.indices("eos_token_id")))
     return text
+
+
+def head_names(names: Iterable[str]) -> dict[str, str]:
+    """Of a checkpoint's tensors, those of a head for multi-token prediction, each with its name from `mtp.` on."""
+    return {name: found[1] for name in names if (found := _HEAD.fullmatch(name))}
 
 
 def text_names(names: Iterable[str]) -> dict[str, str]:

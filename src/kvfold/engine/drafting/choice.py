@@ -6,16 +6,20 @@ from functools import partial
 from pathlib import Path
 
 from kvfold.cache.group import StateGroup
+from kvfold.engine.drafting.assistant import AssistantDrafter
 from kvfold.engine.drafting.drafter import MAX_DRAFT, Drafter
+from kvfold.engine.drafting.mtp_head import MAX_REQUESTS, MtpDrafter
 from kvfold.engine.drafting.ngram import NgramDrafter
 from kvfold.engine.drafting.own_copy import CopyDrafter
 from kvfold.engine.drafting.small_model import SmallModelDrafter
 from kvfold.engine.drafting.through_text import ThroughText
 from kvfold.engine.drafting.transcript import SameTokens, Translator
 from kvfold.engine.sampling import sampled_vocab
-from kvfold.errors import KvfoldError, Option
+from kvfold.errors import File, KvfoldError, Option
 from kvfold.models import Model, ModelFiles, Progress, Tokenizer, load_model, load_tokenizer, open_files, read_spec
-from kvfold.models.compute.entries import MatrixEntry
+from kvfold.models.compute.head_scores import bytes_per_token
+from kvfold.models.compute.matrix import naming
+from kvfold.models.files.heads import FoundHead, assistant, assistants_on_disk, inner_head
 from kvfold.models.files.hub import snapshots
 from kvfold.models.files.source import Source
 
@@ -30,6 +34,7 @@ _LONG_MATCH = 5  # a shorter match in the prompt is a worse guess than a model's
 def choose_drafters(
     speculate: str | None,
     draft_model: Source | None,
+    own_files: ModelFiles,
     model: Model,
     tokenizer: Tokenizer | None,
     progress: Progress | None,
@@ -38,6 +43,10 @@ def choose_drafters(
         return [CopyDrafter(model)]
     if draft_model is not None:
         files = open_files(draft_model, None, progress)
+        with naming(File(draft_model)):
+            found = assistant(files, model)
+        if found is not None:
+            return [_named_assistant(found, model, progress)]
         named = SmallModelDrafter(read_spec(files), partial(_load, files, None, model, tokenizer, progress))
         named.preload()
         return [named]
@@ -45,7 +54,7 @@ def choose_drafters(
         return [NgramDrafter()]
     if speculate is None or model.backend.name != "cpu":  # elsewhere, the shape of a step can change its last bits
         return []
-    guesser = _small_drafter(model, tokenizer)
+    guesser = _own_drafter(own_files, model) or _small_drafter(model, tokenizer)
     return [NgramDrafter()] if guesser is None else [NgramDrafter(_LONG_MATCH), guesser]
 
 
@@ -62,11 +71,39 @@ def drafts_fit(model: Model, kv_memory: int) -> bool:
     )
 
 
+def _named_assistant(found: FoundHead, model: Model, progress: Progress | None) -> Drafter:
+    def fail(error: KvfoldError) -> None:
+        raise KvfoldError(Option("draft_model"), ": ", *error.args) from error
+
+    drafter = AssistantDrafter(found, model, fail)
+    drafter.load(progress)
+    return drafter
+
+
+def _own_drafter(files: ModelFiles, model: Model) -> Drafter | None:
+    """The head that was trained with the model. Nobody asked for it, so a fault in it is only a warning."""
+    give_up = partial(_give_up, "the model's own head")
+    try:
+        if (found := inner_head(files, model)) is not None:
+            return MtpDrafter(found, model, give_up, MAX_REQUESTS)
+    except KvfoldError as error:
+        give_up(error)
+    for path in assistants_on_disk(files, model):
+        give_up = partial(_give_up, str(path))
+        try:
+            if (found := assistant(open_files(path), model)) is not None:
+                return AssistantDrafter(found, model, give_up, MAX_REQUESTS)
+        except KvfoldError as error:
+            give_up(error)
+    return None
+
+
+def _give_up(drafter: str, error: KvfoldError) -> None:
+    warnings.warn(f"replies are slower, since {drafter} cannot draft for them: {error}", stacklevel=1)
+
+
 def _could_use_small_model(model: Model, tokenizer: Tokenizer | None) -> bool:
-    sizes = model.sizes()
-    matrices = (entry for entry in model.spec.outline.entries if isinstance(entry, MatrixEntry))
-    read = sum(sizes[entry.name] * entry.chosen / (entry.experts or 1) for entry in matrices)
-    return tokenizer is not None and read >= _LEAST_BYTES
+    return tokenizer is not None and bytes_per_token(model) >= _LEAST_BYTES
 
 
 def _small_model_folder() -> Path | None:
@@ -79,8 +116,7 @@ def _small_drafter(model: Model, tokenizer: Tokenizer | None) -> Drafter | None:
     if not _could_use_small_model(model, tokenizer) or (folder := _small_model_folder()) is None:
         return None
 
-    def give_up(error: KvfoldError) -> None:
-        warnings.warn(f"replies are slower, since {SMALL_MODEL} cannot draft for them: {error}", stacklevel=1)
+    give_up = partial(_give_up, SMALL_MODEL)
 
     def load() -> tuple[Model, Translator] | None:
         try:

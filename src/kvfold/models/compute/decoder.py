@@ -17,6 +17,7 @@ from kvfold.models.compute.matrix import Unpacked
 from kvfold.models.compute.model import Model
 
 Ints = Sequence[int] | NDArray[np.integer[Any]]
+Floats = NDArray[np.float32]
 
 
 class Decoder:
@@ -36,6 +37,7 @@ class Decoder:
         self._carried = spec.carried(r)
         self._batches: Sequence[AnyBatch] = ()
         self._head = _Head(model, self._carried, 1)
+        self._sampled: Ints = ()
 
     def forward(self, token_ids: Ints, positions: Ints, batches: Sequence[AnyBatch]) -> None:
         """Run tokens through the layers, adding them to the cache. `batches` has one batch for each cache group."""
@@ -73,6 +75,14 @@ class Decoder:
         """float32 [len(rows), vocab] for those rows of the last step."""
         return self._select(rows).logits(len(rows))
 
+    def sampled_states(self) -> dict[int, Floats]:
+        """Copies of the hidden states of the rows whose logits were last asked for. The tail is not run again."""
+        return dict(zip(self._sampled, self._head.finished_states(len(self._sampled)).copy(), strict=True))
+
+    def residuals(self) -> Floats:
+        """[rows, hidden]: all the rows of the last step, as they were before the tail."""
+        return on_host(self._residual, self._rows)
+
     @cached_property
     def _step_from_embeddings(self) -> Program:
         return self.model.backend.compile(self._body)
@@ -82,14 +92,20 @@ class Decoder:
             raise KvfoldError(
                 f"a step takes 1 to {self.max_rows} tokens, each with a position, not {rows} and {len(positions)}"
             )
-        self._rows, self._batches = rows, batches
+        self._rows, self._batches, self._sampled = rows, batches, ()
         self._positions.write(positions)
 
     def _select(self, rows: Ints) -> "_Head":
         if len(rows) > self._head.capacity:  # on a GPU, logits for all of `max_rows` would take real memory
             self._head = _Head(self.model, self._carried, 1 << (len(rows) - 1).bit_length())
         self._head.gather(rows, self._rows, self._batches)
+        self._sampled = rows
         return self._head
+
+
+def on_host(buffer: Tensor, rows: int) -> Floats:
+    """A buffer's first rows. On the CPU they are a view."""
+    return buffer.numpy()[:rows] if buffer.is_cpu else buffer[:rows].cpu().numpy()
 
 
 def look_up(table: Unpacked, token_ids: Ints, out: Tensor) -> None:
@@ -139,7 +155,8 @@ class _Head:
         self._normed = r.buffer("final states", spec.hidden)
         self._logits = r.buffer("logits", spec.vocab)
         self._views: dict[int, Tensor] = {}
-        self._norm = model.backend.compile(tail + spec.record_final_norm(r, self._normed))
+        norm = spec.record_final_norm(r, self._normed)
+        self._norm, self._norm_alone = model.backend.compile(tail + norm), model.backend.compile(norm)
         self._project = model.backend.compile(tail + spec.record_head(r, self._logits))
 
     def gather(self, rows: Ints, available: int, batches: Sequence[AnyBatch]) -> None:
@@ -159,6 +176,12 @@ class _Head:
         if count:
             self._norm(count, self._batches)
         return self._normed[:count]
+
+    def finished_states(self, count: int) -> Floats:
+        """For rows that have been through the tail already."""
+        if count:
+            self._norm_alone(count)
+        return on_host(self._normed, count)
 
     def logits(self, count: int) -> Tensor:
         if count:

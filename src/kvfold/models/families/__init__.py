@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from kvfold.errors import Detail, KvfoldError
+from kvfold.errors import Detail, KvfoldError, Option
+from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
 from kvfold.models.families import (
@@ -13,6 +14,7 @@ from kvfold.models.families import (
     deepseek_v3,
     gemma3,
     gemma4,
+    gemma4_assistant,
     glm4_moe_lite,
     gpt_oss,
     lfm2,
@@ -60,12 +62,21 @@ def tokenizer_rules(fields: Mapping[str, Any]) -> TokenizerRules:
     return _TOKENIZERS.get(str(text_config(fields).get("model_type")), TokenizerRules())
 
 
+def parse_assistant(fields: Mapping[str, Any]) -> HeadSpec | None:
+    """The spec of a draft head that has a config.json of its own, or None for any other config."""
+    return gemma4_assistant.read(Config(fields)) if str(fields.get("model_type")) in gemma4_assistant.TYPES else None
+
+
 def parse_spec(fields: Mapping[str, Any]) -> ModelSpec:
     """The spec for the contents of a config.json, or of a transformers config's `to_dict()`."""
     config = Config(text_config(fields))
     family = config.fields.get("model_type")
     if family is None:
         raise config.lacks("model_type", Detail(f", which must be one of {', '.join(FAMILIES)}"))
+    if str(family) in gemma4_assistant.TYPES:
+        raise KvfoldError(
+            "this is an assistant, which only drafts for a Gemma 4 model: give it as ", Option("draft_model")
+        )
     if not isinstance(family, str) or family not in FAMILIES:
         raise KvfoldError(
             f"kvfold's decoder does not run model_type {family!r}",

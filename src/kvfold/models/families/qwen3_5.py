@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from kvfold.models.compute.blocks import DeltaNet
+from kvfold.models.compute.blocks import Attention, DeltaNet
+from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.layer import Block
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
@@ -21,6 +22,7 @@ from kvfold.models.families.common import (
 )
 
 LINEAR = "linear_attention"
+_HEAD_WINDOW = 2048  # not part of the published head, but it keeps a guess as cheap at any depth
 
 
 def read(config: Config, read_feed_forward: Callable[[Config], Block] = read_mlp) -> ModelSpec:
@@ -39,6 +41,30 @@ def read(config: Config, read_feed_forward: Callable[[Config], Block] = read_mlp
     kinds = read_kinds(config, (FULL, LINEAR), every(config, config.size("full_attention_interval", 4), FULL, LINEAR))
     spec = llama_like(config, [mixers[kind] for kind in kinds], read_feed_forward(config), centered=True)
     return replace(spec, unused=("mtp.",))  # a layer for multi-token prediction
+
+
+def head_of(model: ModelSpec) -> HeadSpec | None:
+    """The head for multi-token prediction that a model of this family may have: one more of its attention layers."""
+    layer = next((layer for layer in model.layers if isinstance(layer.mixer.block, Attention)), None)
+    if layer is None or not model.family.startswith("qwen3_5"):
+        return None
+    attention = layer.mixer.block
+    assert isinstance(attention, Attention)
+    names = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    embedding_norm, state_norm, final = (replace(model.final_norm, name=f"mtp.{name}.weight") for name in names)
+    return HeadSpec(
+        family=model.family,
+        vocab=model.vocab,
+        hidden=model.hidden,
+        layers=(replace(layer, mixer=replace(layer.mixer, block=replace(attention, window=_HEAD_WINDOW))),),
+        final_norm=final,
+        stated_context=model.stated_context,
+        unused=("mtp.layers.",),  # the first is used for every guess
+        model_hidden=model.hidden,
+        join="mtp.fc",
+        join_norms=(embedding_norm, state_norm),
+        layer_prefix="mtp.layers.{}.",
+    )
 
 
 def _delta_net(config: Config) -> DeltaNet:

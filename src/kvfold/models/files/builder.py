@@ -27,7 +27,7 @@ from kvfold.models.compute.matrix import (
     unstack,
 )
 from kvfold.models.compute.model import Model
-from kvfold.models.compute.spec import HEAD
+from kvfold.models.compute.spec import HEAD, ModelSpec
 from kvfold.models.files.mappings import MAPPINGS
 from kvfold.models.files.matching import (
     AbsorbedSource,
@@ -54,6 +54,7 @@ def build_model(
     exact: Collection[str] = (),
     input_rms: Mapping[str, Tensor] | None = None,
     progress: Progress | None = None,
+    spec: ModelSpec | None = None,
 ) -> Model:
     """Pack a checkpoint's tensors. Experts may be fused, as transformers 5 holds them, or apart, as files do.
 
@@ -65,7 +66,7 @@ def build_model(
     config = text_config(config)
     exact = {short for name, short in text_names(tensors).items() if name in exact}
     # Everything is checked first, so that a fault in the last layer does not take a whole load to show.
-    spec, sources = match_entries(config, tensors)
+    spec, sources = match_entries(config, tensors, spec)
     sizes = [source.entry.nbytes(format or INT8) for source in sources]
 
     built: dict[str, Named] = {}

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvfold.errors import File, KvfoldError
 from kvfold.models.files.mappings import MAPPINGS
 from kvfold.models.files.source import shard_map, shard_set
+from kvfold.models.multimodal import head_names
 
 
 def checkpoint_files(entry: Path) -> list[Path]:
@@ -25,7 +26,7 @@ def checkpoint_files(entry: Path) -> list[Path]:
 
 
 def read_checkpoint(entry: Path) -> dict[str, Tensor]:
-    """Every tensor, by name. Where there is an index, it alone says which file a tensor comes from."""
+    """Every tensor but a draft head's, by name. Where there is an index, it alone says which file one comes from."""
     shards = {file.name: _read_file(file) for file in checkpoint_files(entry)}
     tensors: dict[str, Tensor] = {}
     if entry.suffix != ".json":
@@ -33,12 +34,23 @@ def read_checkpoint(entry: Path) -> dict[str, Tensor]:
             if repeated := tensors.keys() & own.keys():
                 raise KvfoldError(File(entry.with_name(file)), f" repeats {min(repeated)} from another shard")
             tensors |= own
-        return tensors
+        return {name: tensors[name] for name in tensors if not head_names([name])}
     for name, file in shard_map(entry).items():
         if name not in shards[file]:
             raise KvfoldError(File(entry.with_name(file)), f" lacks {name}, though {entry.name} places it there")
         tensors[name] = shards[file][name]
     return tensors
+
+
+def head_files(entry: Path) -> list[Path]:
+    """The files that may hold a draft head. A shard that holds nothing else need not be on disk."""
+    names = set(shard_map(entry, head=True).values()) if entry.suffix == ".json" else shard_set(entry.name)
+    return [file for file in map(entry.with_name, sorted(names)) if file.is_file()]
+
+
+def read_head(entry: Path) -> dict[str, Tensor]:
+    shards = map(_read_file, head_files(entry))
+    return {short: shard[name] for shard in shards for name, short in head_names(shard).items()}
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

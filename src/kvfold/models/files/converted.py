@@ -26,6 +26,7 @@ from kvfold.models.files.source import (
     Source,
 )
 from kvfold.models.files.staging import remove_abandoned, staging_folder
+from kvfold.models.multimodal import head_names
 
 _SECTION = "quantization_config"
 _METHOD = "kvfold"
@@ -106,14 +107,15 @@ def save_converted(
 def open_converted(
     source: Source, *, backend: Backend, revision: str | None = None, progress: Progress | None = None
 ) -> tuple[dict[str, Any], str, dict[str, Named]]:
-    """What `save_converted` was given: the config, the format's name and the tensors. Plain ones are mapped."""
+    """What `save_converted` was given: the config, the format's name and all but a draft head's tensors."""
     folder = ModelFolder(source, revision, progress)
     config = folder.config()
     weights = saved_format(Config(config))
     if weights is None:
         raise KvfoldError(File(source), " is not a converted model: make one with `kvfold convert` or save_low_bit")
     del config[_SECTION]
-    return config, weights, read_container(folder.fetch_weights(converted=True), backend, progress)
+    tensors = read_container(folder.fetch_weights(converted=True), backend, progress)
+    return config, weights, {name: tensors[name] for name in tensors if not head_names([name])}
 
 
 def companion_files(files: ModelFiles) -> dict[str, bytes]:

@@ -7,11 +7,12 @@ from typing import Any
 
 from kvfold.errors import File, KvfoldError
 from kvfold.kernels.backend import Backend
+from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named
 from kvfold.models.config import Config, read_json
-from kvfold.models.families import parse_spec
+from kvfold.models.families import parse_assistant, parse_spec
 from kvfold.models.files.adapter import merge_adapter, read_adapter_config
-from kvfold.models.files.checkpoint import checkpoint_files, read_checkpoint
+from kvfold.models.files.checkpoint import checkpoint_files, read_checkpoint, read_head
 from kvfold.models.files.container import read_container
 from kvfold.models.files.converted import saved_format
 from kvfold.models.files.mapped import Watch
@@ -24,7 +25,7 @@ from kvfold.models.files.source import (
     ModelFolder,
     Progress,
 )
-from kvfold.models.multimodal import text_config
+from kvfold.models.multimodal import head_names, text_config
 
 
 class FolderFiles:
@@ -65,9 +66,15 @@ class FolderFiles:
     def tensors(self, backend: Backend | None) -> Mapping[str, Named]:
         if self._saved is not None:
             return read_container(self._entry, backend, self._progress)
-        spec = parse_spec(self.config())
+        spec = parse_assistant(self.config()) or parse_spec(self.config())
         tensors = import_tensors(self._scheme, read_checkpoint(self._entry), spec)
         return tensors if self._adapter is None else merge_adapter(self._adapter, tensors, spec)
+
+    def head_tensors(self, spec: HeadSpec) -> Mapping[str, Named]:
+        if self._saved is not None:
+            saved = read_container(self._entry, None)
+            return {name: saved[name] for name in head_names(saved)}
+        return import_tensors(self._scheme, read_head(self._entry), spec)
 
     @cached_property
     def _watch(self) -> Watch:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from kvfold.kernels.backend import Backend
+from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named
 from kvfold.models.files.mapped import Watch
 
@@ -33,3 +34,6 @@ class ModelFiles(Protocol):
 
     def tensors(self, backend: Backend | None) -> Mapping[str, Named]:
         """By checkpoint name. They stay in their mapped files, but a converted model's are packed for any `backend`."""
+
+    def head_tensors(self, spec: HeadSpec) -> Mapping[str, Named]:
+        """Those of the model's own draft head, if it has one. A fault in them does not affect `tensors`."""

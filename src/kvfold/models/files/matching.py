@@ -55,10 +55,12 @@ class AbsorbedSource:
 EntrySource = FloatSource | TableSource | MatrixSource | PackedSource | AbsorbedSource
 
 
-def match_entries(config: Mapping[str, Any], tensors: Mapping[str, Named]) -> tuple[ModelSpec, list[EntrySource]]:
-    """The spec, and the checked source of each of its entries."""
+def match_entries(
+    config: Mapping[str, Any], tensors: Mapping[str, Named], spec: ModelSpec | None = None
+) -> tuple[ModelSpec, list[EntrySource]]:
+    """The spec, which is the config's unless one is given, and the checked source of each of its entries."""
     names = text_names(tensors)
-    spec, unread = _resolve_head(parse_spec(config), {short: tensors[name] for name, short in names.items()})
+    spec, unread = _resolve_head(spec or parse_spec(config), {short: tensors[name] for name, short in names.items()})
     sources = [_take(entry, unread) for entry in spec.outline.entries]
     _warn_of_unread(spec, unread)
     return spec, sources

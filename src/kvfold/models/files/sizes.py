@@ -13,6 +13,7 @@ from kvfold.models.families import parse_spec
 from kvfold.models.files.checkpoint import read_safetensors
 from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.matching import AbsorbedSource, MatrixSource, TableSource, match_entries
+from kvfold.models.multimodal import head_names
 
 
 def own_sizes(files: ModelFiles) -> dict[str, int]:
@@ -20,7 +21,8 @@ def own_sizes(files: ModelFiles) -> dict[str, int]:
     sizes: Counter[str] = Counter()
     if parse_spec(files.config()).saved_weights is not None:
         for name, plane in read_safetensors(files.paths()[0])[0].items():
-            sizes[name.partition(":")[0]] += plane.nbytes
+            if not head_names([name]):
+                sizes[name.partition(":")[0]] += plane.nbytes
         return sizes
     spec, sources = match_entries(files.config(), files.tensors(None))
     for source in sources:

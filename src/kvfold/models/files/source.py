@@ -22,7 +22,7 @@ from kvfold.models.files.hub import (
     snapshots,
     without_host,
 )
-from kvfold.models.multimodal import text_names
+from kvfold.models.multimodal import head_names, text_names
 
 Source = str | os.PathLike[str]
 
@@ -55,12 +55,13 @@ _SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.safetensors|\.bin)")
 _TEKKEN = "tekken.json"  # Mistral's own format
 
 
-def shard_map(index: Path) -> dict[str, str]:
-    """For each of the text model's tensors, the name of the file beside `index` that holds it."""
+def shard_map(index: Path, *, head: bool = False) -> dict[str, str]:
+    """For each tensor of the text model, or else of its draft head, the file beside `index` that holds it."""
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(f, str) and Path(f).name == f for f in shards.values()):
         raise KvfoldError(File(index), " is damaged: its weight_map must name files in the same folder")
-    return {name: shards[name] for name in text_names(shards)}
+    drafting = head_names(shards)
+    return {name: shards[name] for name in (drafting if head else text_names(shards)) if head or name not in drafting}
 
 
 def shard_set(name: str) -> list[str]:
@@ -139,7 +140,8 @@ class ModelFolder:
         self._download(self._repo, [GENERATION_CONFIG, ADAPTER_CONFIG, first], sizes)
         entry = self._entry(names, sizes)
         assert entry is not None
-        self._download(self._repo, [entry.name, *_shards(entry)], sizes)
+        head = sorted(set(shard_map(entry, head=True).values())) if entry.suffix == ".json" else []
+        self._download(self._repo, list(dict.fromkeys([entry.name, *_shards(entry), *head])), sizes)
         return entry
 
     def _entry(self, names: Sequence[str], files: Collection[str]) -> Path | None:

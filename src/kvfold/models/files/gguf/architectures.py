@@ -83,6 +83,7 @@ _GEMMA4 = _GEMMA3 | {
     "experts.gate_up_proj": "ffn_gate_exps.weight ffn_up_exps.weight",
     "experts.down_proj": "ffn_down_exps.weight",
 }
+_GEMMA4_ASSISTANT = _GEMMA4 | {f"{end}_projection": f"nextn.{end}_projection" for end in ("pre", "post")}
 _GPT_OSS = {
     "post_attention_layernorm": "post_attention_norm",
     "self_attn.sinks": "attn_sinks.weight",
@@ -117,7 +118,7 @@ def _unpair(config: Fields, name: str, item: Unpacked) -> Unpacked:
 
 def _center_gains(config: Fields, name: str, item: Unpacked) -> Unpacked:
     """The file holds the gain, and a checkpoint holds the gain less 1."""
-    return item - 1 if isinstance(item, Tensor) and name.endswith("_norm") and name != "ssm_norm" else item
+    return item - 1 if isinstance(item, Tensor) and name.endswith("norm") and name != "ssm_norm" else item
 
 
 def _restore_delta_net(config: Fields, name: str, item: Unpacked) -> Unpacked:
@@ -157,6 +158,7 @@ ARCHITECTURES = {
     "deepseek2": Architecture(configs.deepseek2, _DEEPSEEK2, spare=("attn_kv_b",)),
     "gemma3": Architecture(configs.gemma3, _GEMMA3, (_center_gains,)),
     "gemma4": Architecture(configs.gemma4, _GEMMA4, spare=("attn_k", "attn_v", "attn_k_norm")),
+    "gemma4-assistant": Architecture(configs.gemma4_assistant, _GEMMA4_ASSISTANT),
     "gpt-oss": Architecture(configs.gpt_oss, _GPT_OSS),
     "lfm2": Architecture(configs.lfm2, _LFM2),
     "llama": Architecture(configs.llama, undo=(_unpair,)),

@@ -72,6 +72,7 @@ def qwen35(keys: Keys, common: Fields) -> Fields:
         "linear_key_head_dim": keys.size("ssm.state_size"),
         "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+        **keys.take({"mtp_num_hidden_layers": "nextn_predict_layers"}),
     }
 
 
@@ -152,6 +153,15 @@ def gemma4(keys: Keys, common: Fields) -> Fields:
         "vocab_size_per_layer_input": common["vocab_size"],
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in keys.tensors,
         **keys.take(experts | {"moe_intermediate_size": "expert_feed_forward_length"}),
+    }
+
+
+def gemma4_assistant(keys: Keys, common: Fields) -> Fields:
+    """Its files do not say how many clusters to score, so the whole vocabulary is used. They have no keys or values."""
+    return {
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": keys.size("embedding_length_out"),
+        "text_config": common | gemma4(keys, common),
     }
 
 

@@ -12,11 +12,13 @@ from gguf import LlamaFileType
 from kvfold.errors import Detail, File, KvfoldError
 from kvfold.formats.weight_format import matrix_bytes
 from kvfold.kernels.backend import Backend
-from kvfold.models.compute.matrix import Parts, Unpacked, naming
+from kvfold.models.compute.head_spec import HeadSpec
+from kvfold.models.compute.matrix import Named, Parts, Unpacked, naming
 from kvfold.models.config import Config
-from kvfold.models.families import parse_spec, tokenizer_rules
+from kvfold.models.families import parse_assistant, parse_spec, tokenizer_rules
 from kvfold.models.files.gguf.architectures import ARCHITECTURES, Architecture
 from kvfold.models.files.gguf.blocks import FLOATS, WIDE, WIDENED
+from kvfold.models.files.gguf.head import head_tensors, model_tensors
 from kvfold.models.files.gguf.header import Contents, read_set
 from kvfold.models.files.gguf.keys import Fields, Keys, common_fields
 from kvfold.models.files.gguf.names import parts_of
@@ -38,7 +40,7 @@ class GgufFiles:
         self._metadata = self._contents.metadata
         with naming(self._name):
             self._architecture, self._config = _read_config(self._contents)
-            self._spec = parse_spec(self._config)
+            self._spec = parse_assistant(self._config) or parse_spec(self._config)
 
     def config(self) -> Mapping[str, Any]:
         return self._config
@@ -82,10 +84,15 @@ class GgufFiles:
     def tensors(self, backend: Backend | None) -> Mapping[str, Unpacked | Parts]:
         return self._tensors
 
+    def head_tensors(self, spec: HeadSpec) -> Mapping[str, Named]:
+        with naming(self._name):
+            return head_tensors(self._contents.tensors, self._architecture, self._config, spec)
+
     @cached_property
     def _tensors(self) -> dict[str, Unpacked | Parts]:
         with naming(self._name):
-            tensors = checkpoint_tensors(self._contents.tensors, self._architecture, self._config, self._spec)
+            own = model_tensors(self._contents.tensors, self._config)
+            tensors = checkpoint_tensors(own, self._architecture, self._config, self._spec)
         if rare := [tensor for tensor in self._contents.tensors.values() if tensor.type in WIDENED]:
             kinds = ", ".join(sorted({tensor.type.name for tensor in rare}))
             before = sum(tensor.rows.nbytes for tensor in rare)

@@ -70,8 +70,9 @@ class Keys:
 
     @property
     def layers(self) -> int:
-        """The count of blocks includes those that only draft tokens."""
-        layers = self.size("block_count") - self.size("nextn_predict_layers", 0, least=0)
+        """The count of blocks includes those that only draft tokens. In an assistant, they all do."""
+        blocks, drafting = self.size("block_count"), self.size("nextn_predict_layers", 0, least=0)
+        layers = blocks if "nextn.pre_projection.weight" in self.tensors else blocks - drafting
         if not 0 < layers <= len(self.tensors):
             raise self._config.error("block_count", f"that does not fit its {len(self.tensors)} tensors")
         return layers

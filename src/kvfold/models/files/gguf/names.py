@@ -7,6 +7,7 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _TAG = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|(?:MX|NV)FP4(?:_MOE)?|(?:BF|FP?)(?:16|32))", re.I)
 # Files that come with a model, and are not one. A whole model may have "MTP" later in its name.
 _COMPANION = re.compile(r"mmproj|imatrix|(^|/)mtp-|(eagle3|dflash|dspark)-[^/]*$", re.I)
+_DRAFT = re.compile(r"(^|/)mtp-[^/]*\.gguf$", re.I)
 
 
 def parts_of(name: str) -> list[str]:
@@ -30,6 +31,9 @@ def tag_of(name: str) -> str:
 
 def tagged(tag: str, names: Iterable[str]) -> list[str]:
     """The models that have this name or tag. If none has, Unsloth's, whose tags are often given without their UD-."""
+    names = list(names)
+    if tag in names and _DRAFT.search(tag):  # to be given as `draft_model`
+        return [tag]
     models = models_among(names)
     exact = [name for name in models if tag.lower() in (name.lower(), tag_of(name).lower())]
     return exact or [name for name in models if tag_of(name) == f"UD-{tag.upper()}"]
