@@ -8,14 +8,13 @@ from math import prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from kvfold.engine.drafting.drafter import Drafter, Drafts
 from kvfold.engine.drafting.small_model import Odds
+from kvfold.engine.drafting.sparse_draw import draw_among
 from kvfold.engine.request import Request, Work
-from kvfold.engine.sampling import NO_TOKEN, Draw, Floats, HostSampler
+from kvfold.engine.sampling import NO_TOKEN, Floats
 from kvfold.errors import KvfoldError
 from kvfold.kernels.batch import AnyBatch
 from kvfold.models import Model, Progress
@@ -58,8 +57,6 @@ class HeadDrafter(Drafter):
         self._odds = Odds()
         self._confidences: WeakKeyDictionary[Request, list[float]] = WeakKeyDictionary()
         self._learned: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # tokens that the scorer has been shown
-        self._sampler = HostSampler(model.spec.vocab)
-        self._logits = torch.from_numpy(np.full((1, model.spec.vocab), -np.inf, np.float32))
 
     def load(self, progress: Progress | None = None) -> None:
         if self._found is not None:
@@ -129,15 +126,11 @@ class HeadDrafter(Drafter):
 
     def _guess(self, request: Request, draft: list[int], ids: Ids, logits: Floats) -> bool:
         """Add a token, drawn with the random numbers that the real model will use. Says whether another can follow."""
-        spread = self._logits.numpy()[0]
-        spread[ids] = logits
-        (token,) = self._sampler.draw(self._logits, [Draw(0, request.sampling, len(request.tokens) + len(draft))])
-        logit, spread[ids] = spread[token], -np.inf
+        token, confidence = draw_among(ids, logits, request.sampling, len(request.tokens) + len(draft))
         if token == NO_TOKEN:
             return False
-        peak = logits.max()
         draft.append(token)
-        self._confidences[request].append(float(np.exp(logit - peak) / np.exp(logits - peak).sum()))
+        self._confidences[request].append(confidence)
         return token not in request.eos_ids
 
 
