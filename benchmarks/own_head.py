@@ -60,7 +60,7 @@ def reply(engine: Engine, prompt: list[int], options: dict[str, object]) -> Comp
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=192)
+    parser.add_argument("--tokens", type=int, default=144)
     parser.add_argument("--guesses", type=int, default=max(RIGHT), help="in each draft; any beyond three are wrong")
     parser.add_argument("--sampling", choices=SAMPLING, default="sampled")
     options = parser.parse_args()

@@ -122,6 +122,7 @@ def test_a_tag_as_people_write_it(hub, tiny):  # noqa: F811
         f"hf.co/{REPO}:q4_k_xl": "T-UD-Q4_K_XL",
         f"https://huggingface.co/{REPO}:UD-Q8_0": "T-UD-Q8_0",
         f"{REPO}:Q8_0": "T-Q8_0",
+        f"{REPO}:mtp-T-Q8_0.gguf": "mtp-T-Q8_0",
     }
     for _ in range(2):
         hub.requests.clear()
