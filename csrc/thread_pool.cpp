@@ -54,7 +54,7 @@ void ThreadPool::wake(Lane& lane) {
 void ThreadPool::dispatch(int64_t count, Call call, const void* closure) {
   if (trace) return rehearse(count, call, closure);
   if (count <= 1 || size() == 1) {
-    for (int64_t task = 0; task < count; ++task) call(closure, task, 0);
+    for (int64_t task = 0; task < count; ++task) call(closure, task, 0, task - 1);
     return;
   }
   for (int thread = size() - 1; thread >= 0; --thread) {
@@ -89,8 +89,8 @@ void ThreadPool::rehearse(int64_t count, Call call, const void* closure) {
   Trace::Stage& stage = trace->stages.emplace_back(Trace::Stage{before, std::vector<double>(count)});
   lap();
   for (int thread = 0; thread < size(); ++thread) {
-    for (int64_t task = first_task(count, thread); task < first_task(count, thread + 1); ++task) {
-      call(closure, task, thread);
+    for (int64_t task = first_task(count, thread), previous = -1; task < first_task(count, thread + 1); ++task) {
+      call(closure, task, thread, std::exchange(previous, task));
       stage.tasks[task] = lap();
     }
   }
@@ -117,7 +117,7 @@ void ThreadPool::learn_paces(int64_t count) {
 // A lane's call is read only after one of its tasks is won. The run cannot end before that task is reported, so a
 // worker that arrives late never pairs one run's call with another's task. The caller alone visits every lane.
 void ThreadPool::drain(int thread) {
-  int64_t done = 0;
+  int64_t done = 0, previous = -1;
   for (int step = 0; step < size(); step += thread == 0 ? 1 : std::max(step, 1)) {
     Lane& lane = lanes_[(thread + step) % size()];
     const bool own = step == 0;
@@ -125,7 +125,8 @@ void ThreadPool::drain(int thread) {
     while (has_tasks(range)) {
       const uint64_t rest = own ? range + 1 : range - (uint64_t{1} << 32);
       if (!lane.range.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-      lane.call(lane.closure, own ? static_cast<uint32_t>(range) : rest >> 32, thread);
+      const int64_t task = own ? static_cast<uint32_t>(range) : rest >> 32;
+      lane.call(lane.closure, task, thread, std::exchange(previous, task));
       ++done;
       range = rest;
     }

@@ -37,8 +37,15 @@ class ThreadPool {
   // Calls body(task, thread) for each task below `count`. It must not throw. One caller at a time.
   template <class Body>
   void run(int64_t count, const Body& body) {
-    const Call call = [](const void* closure, int64_t task, int thread) {
-      (*static_cast<const Body*>(closure))(task, thread);
+    run_chained(count, [body](int64_t task, int thread, int64_t) { body(task, thread); });
+  }
+
+  // Calls body(task, thread, previous), where `previous` is the thread's last task in this run, or -1. So a task can
+  // use what that one left in the thread's own memory.
+  template <class Body>
+  void run_chained(int64_t count, const Body& body) {
+    const Call call = [](const void* closure, int64_t task, int thread, int64_t previous) {
+      (*static_cast<const Body*>(closure))(task, thread, previous);
     };
     dispatch(count, call, &body);
   }
@@ -61,7 +68,7 @@ class ThreadPool {
   Trace* trace = nullptr;  // if set, the caller runs every task itself, and times it
 
  private:
-  using Call = void (*)(const void*, int64_t, int);
+  using Call = void (*)(const void*, int64_t, int, int64_t);
   static constexpr int64_t kWhole = 1 << 16;
 
   struct Lane {

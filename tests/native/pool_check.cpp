@@ -35,6 +35,21 @@ bool every_task_runs_once(int threads) {
   return issued == 0 && std::ranges::count(by_thread, 0) == 0;
 }
 
+// A task that is told of a previous one relies on what that one left.
+bool a_task_knows_the_one_before(int threads) {
+  ThreadPool pool(threads);
+  std::atomic<bool> right = true;
+  for (int run = 0; run < 1000; ++run) {
+    std::vector<int64_t> last(threads, -1);
+    pool.run_chained(run % 100, [&](int64_t task, int thread, int64_t previous) {
+      if (previous != last[thread]) right = false;
+      last[thread] = task;
+      if (task % 16 == 0) std::this_thread::yield();
+    });
+  }
+  return right;
+}
+
 bool a_slow_thread_gets_less() {
   ThreadPool pool(4);
   for (int run = 0; run < 100; ++run)
@@ -47,5 +62,7 @@ bool a_slow_thread_gets_less() {
 int main() {
   const bool once = every_task_runs_once(16) && every_task_runs_once(3), paced = a_slow_thread_gets_less();
   std::printf("every task runs once: %s\na slow thread gets less: %s\n", once ? "yes" : "NO", paced ? "yes" : "NO");
-  return !(once && paced);
+  const bool chained = a_task_knows_the_one_before(1) && a_task_knows_the_one_before(5);
+  std::printf("a task knows the one before: %s\n", chained ? "yes" : "NO");
+  return !(once && paced && chained);
 }
