@@ -73,12 +73,13 @@ const Linear* first_linear(std::span<const Stage> stages) {
 }
 
 void run(Context& context, std::span<const Stage> stages, int64_t rows, std::span<const AnyBatch> batches) {
+  std::vector<AttendPlan> plans;
   for (const Stage& stage : stages) {
     const auto following = [&] { return first_linear({&stage + 1, stages.data() + stages.size()}); };
     if (auto* op = std::get_if<Linear>(&stage)) linear(context, *op, rows, following());
     if (auto* op = std::get_if<RowPass>(&stage)) row_pass(context, *op, rows, batches);
     if (auto* op = std::get_if<Seal>(&stage)) seal(context, *op, std::get<Batch>(batches[op->place.group]));
-    if (auto* op = std::get_if<Attend>(&stage)) attend(context, *op, std::get<Batch>(batches[op->place.group]));
+    if (auto* op = std::get_if<Attend>(&stage)) attend(context, *op, std::get<Batch>(batches[op->place.group]), plans);
     if (auto* op = std::get_if<HeadLinear>(&stage)) head_linear(context, *op, rows);
     if (auto* op = std::get_if<Experts>(&stage)) experts(context, *op, rows, following());
     if (auto* op = std::get_if<Elementwise>(&stage)) wide_elementwise(context, *op, rows);

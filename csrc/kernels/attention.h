@@ -139,8 +139,18 @@ std::vector<Block> cut_blocks(const Attend& op, const Batch& batch, int threads)
   }
 }
 
-void attend(Context& context, const Attend& op, const Batch& batch) {
-  const int threads = context.pool.size();
+// The blocks of a step, which all the layers that attend alike share.
+struct AttendPlan {
+  const Attend* op;
+  std::vector<Block> blocks, long_blocks;
+
+  bool suits(const Attend& other) const {
+    return op->place.group == other.place.group && op->queries.heads == other.queries.heads &&
+           op->window == other.window && op->causal == other.causal;
+  }
+};
+
+AttendPlan plan_attention(const Attend& op, const Batch& batch, int threads) {
   std::vector<Block> blocks = cut_blocks(op, batch, threads);
   int64_t total = 0;
   for (const Block& block : blocks) total += cost(block);
@@ -152,7 +162,13 @@ void attend(Context& context, const Attend& op, const Batch& batch) {
     if (split) long_blocks.push_back(block);
     return split;
   });
+  return {&op, std::move(blocks), std::move(long_blocks)};
+}
+
+void attend(Context& context, const Attend& op, const Batch& batch, std::vector<AttendPlan>& plans) {
+  auto plan = std::ranges::find_if(plans, [&](const AttendPlan& made) { return made.suits(op); });
+  if (plan == plans.end()) plan = plans.insert(plan, plan_attention(op, batch, context.pool.size()));
   const Floats memory = context.per_thread<float>(BlockRunner(op, batch, kMaxBlockRows, nullptr).floats_needed());
-  attend_whole(context, op, batch, blocks, memory);
-  if (!long_blocks.empty()) attend_split(context, op, batch, long_blocks, memory);
+  attend_whole(context, op, batch, plan->blocks, memory);
+  if (!plan->long_blocks.empty()) attend_split(context, op, batch, plan->long_blocks, memory);
 }
