@@ -51,6 +51,7 @@ namespace {
 #include "kernels/coarse_scales.h"
 #include "kernels/unpacking.h"
 #include "kernels/linear.h"
+#include "kernels/upcoming.h"
 #include "kernels/linear_stages.h"
 #include "kernels/experts.h"
 #include "kernels/fitting.h"
@@ -65,23 +66,16 @@ namespace {
 #include "kernels/limits.h"
 // clang-format on
 
-const Linear* first_linear(std::span<const Stage> stages) {
-  for (const Stage& stage : stages) {
-    if (auto* op = std::get_if<Linear>(&stage)) return op;
-  }
-  return nullptr;
-}
-
 void run(Context& context, std::span<const Stage> stages, int64_t rows, std::span<const AnyBatch> batches) {
   std::vector<AttendPlan> plans;
   for (const Stage& stage : stages) {
-    const auto following = [&] { return first_linear({&stage + 1, stages.data() + stages.size()}); };
-    if (auto* op = std::get_if<Linear>(&stage)) linear(context, *op, rows, following());
+    const Upcoming upcoming{{&stage + 1, stages.data() + stages.size()}, batches};
+    if (auto* op = std::get_if<Linear>(&stage)) linear(context, *op, rows, upcoming);
     if (auto* op = std::get_if<RowPass>(&stage)) row_pass(context, *op, rows, batches);
     if (auto* op = std::get_if<Seal>(&stage)) seal(context, *op, std::get<Batch>(batches[op->place.group]));
     if (auto* op = std::get_if<Attend>(&stage)) attend(context, *op, std::get<Batch>(batches[op->place.group]), plans);
     if (auto* op = std::get_if<HeadLinear>(&stage)) head_linear(context, *op, rows);
-    if (auto* op = std::get_if<Experts>(&stage)) experts(context, *op, rows, following());
+    if (auto* op = std::get_if<Experts>(&stage)) experts(context, *op, rows, upcoming);
     if (auto* op = std::get_if<Elementwise>(&stage)) wide_elementwise(context, *op, rows);
     if (auto* op = std::get_if<Convolve>(&stage))
       convolve(context, *op, std::get<StateBatch>(batches[op->place.group]));

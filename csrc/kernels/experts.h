@@ -1,12 +1,13 @@
 // Mixtures of experts: choosing them, and running each on the tokens that chose it.
 
-// Moves the `count` best of `candidates` to its front. Ties go to the lowest index.
+// Puts the `count` best of `candidates` at its front, in order, over what was there. Ties go to the lowest index.
 void select_best(std::span<int32_t> candidates, int64_t count, const float* ranks) {
-  for (int64_t place = 0; place < count; ++place) {
-    for (size_t other = place + 1; other < candidates.size(); ++other) {
-      const int32_t a = candidates[other], b = candidates[place];
-      if (ranks[a] > ranks[b] || (ranks[a] == ranks[b] && a < b)) std::swap(candidates[other], candidates[place]);
-    }
+  const auto beats = [&](int32_t a, int32_t b) { return ranks[a] > ranks[b] || (ranks[a] == ranks[b] && a < b); };
+  for (int64_t next = 1; next < std::ssize(candidates); ++next) {
+    const int32_t candidate = candidates[next];
+    int64_t place = std::min(next, count);
+    for (; place > 0 && beats(candidate, candidates[place - 1]); --place) candidates[place] = candidates[place - 1];
+    candidates[place] = candidate;
   }
 }
 
@@ -27,13 +28,16 @@ void route(const Route& op, int64_t row) {
     ranks[e] = scores[e] + (op.bias ? op.bias[e] : 0);
   }
 
-  for (int32_t group = 0; group < op.groups; ++group) {
-    std::iota(candidates, candidates + per_group, group * per_group);
-    select_best({candidates, size_t(per_group)}, op.group_experts, ranks);
-    groups[group] = group, group_ranks[group] = 0;
-    for (int64_t i = 0; i < op.group_experts; ++i) group_ranks[group] += ranks[candidates[i]];
+  std::iota(groups, groups + op.groups, 0);
+  if (op.top_groups < op.groups) {
+    for (int32_t group = 0; group < op.groups; ++group) {
+      std::iota(candidates, candidates + per_group, group * per_group);
+      select_best({candidates, size_t(per_group)}, op.group_experts, ranks);
+      group_ranks[group] = 0;
+      for (int64_t i = 0; i < op.group_experts; ++i) group_ranks[group] += ranks[candidates[i]];
+    }
+    select_best({groups, size_t(op.groups)}, op.top_groups, group_ranks);
   }
-  select_best({groups, size_t(op.groups)}, op.top_groups, group_ranks);
   for (int64_t i = 0; i < op.top_groups; ++i) {
     std::iota(candidates + i * per_group, candidates + (i + 1) * per_group, groups[i] * per_group);
   }
@@ -51,67 +55,75 @@ void route(const Route& op, int64_t row) {
 
 // A step's choices, in the order of their experts. A choice's *place* is its number in that order.
 struct Choices {
-  Choices(const Experts& op, int64_t rows)
-      : starts(op.gate.stack + 1), sources(rows * op.chosen.dim), of_rows(sources.size()) {
-    const int64_t k = op.chosen.dim;
+  struct Share {
+    int32_t place;
+    float share;
+  };
+
+  Choices(const Experts& op, int64_t rows, Scratch& scratch) {
+    const int64_t k = op.chosen.dim, experts = op.gate.stack;
+    starts = scratch.get<int32_t>(experts + 2 + 3 * rows * k), sources = starts + experts + 2;
+    of_rows = reinterpret_cast<Share*>(sources + rows * k);
+    // Each count is kept two entries up. Handing out the places then leaves the starts where they belong.
+    std::fill_n(starts, experts + 2, 0);
     for (int64_t i = 0; i < rows * k; ++i) {
       const int32_t expert = op.chosen.at(i / k)[i % k];
-      if (expert < 0 || expert >= op.gate.stack)
+      if (expert < 0 || expert >= experts)
         throw Invalid("chosen names expert " + std::to_string(expert) + ", which does not exist");
-      ++starts[expert + 1];
+      ++starts[expert + 2];
     }
-    std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    std::vector<int64_t> next = starts;
+    std::partial_sum(starts, starts + experts + 2, starts);
     for (int32_t row = 0; row < rows; ++row) {
       for (int64_t i = 0; i < k; ++i) {
-        const int64_t place = next[op.chosen.at(row)[i]]++;
+        const int32_t place = starts[op.chosen.at(row)[i] + 1]++;
         sources[place] = row, of_rows[row * k + i] = {place, op.shares.at(row)[i]};
       }
-      std::sort(&of_rows[row * k], &of_rows[row * k] + k, [](auto& a, auto& b) { return a.first < b.first; });
+      std::ranges::sort(std::span(of_rows + row * k, k), {}, &Share::place);
     }
   }
 
-  std::vector<int64_t> starts;                     // each expert's first place, and then the end
-  std::vector<int32_t> sources;                    // each place's row
-  std::vector<std::pair<int64_t, float>> of_rows;  // [row][k] places and their shares, in order
+  int32_t* starts;   // each expert's first place, and then the end
+  int32_t* sources;  // each place's row
+  Share* of_rows;    // [row][k], in order
 };
 
 // Runs the places from `begin` to `end`, all experts at once, and adds their results to their rows in order.
 void run_experts(Context& context, const Experts& op, int64_t rows, const Choices& choices, int64_t begin, int64_t end,
-                 const Linear* following) {
+                 const Upcoming& upcoming) {
   const int64_t hidden = op.x.dim, inner = op.gate.rows, count = end - begin;
   float* scratch = context.experts.get<float>(count * (hidden + inner));
   const Floats results{scratch, count, 1, hidden, hidden}, middle{scratch + count * hidden, count, 1, inner, inner};
 
-  const auto for_all_experts = [&](const int32_t* sources, const Linear* next, const auto& linear_of) {
-    std::vector<Linear> linears;
-    std::vector<LinearJob> jobs;
-    const int64_t most = std::min(count, op.gate.stack);
-    linears.reserve(most), jobs.reserve(most);  // the jobs refer to the linears
+  const auto lots_of = [&](const LotRunner& runner, Lot* lots) {
+    Lot* lots_end = lots;
     for (int64_t e = 0; e < op.gate.stack; ++e) {
-      const int64_t first = std::max(choices.starts[e], begin), last = std::min(choices.starts[e + 1], end);
-      if (first < last) add_lots(jobs, linears.emplace_back(linear_of(e)), first - begin, last - first, 1, sources);
+      const int64_t first = std::max<int64_t>(choices.starts[e], begin);
+      const int64_t last = std::min<int64_t>(choices.starts[e + 1], end);
+      if (first < last) lots_end = cut_lots(runner.job, {first - begin, last - first, e}, 1, lots_end);
     }
-    run_jobs(context, jobs, next);
+    return std::span(lots, lots_end);
   };
-  const auto widen = [&](Linear::Mode mode) {
-    for_all_experts(&choices.sources[begin], nullptr, [&](int64_t e) {
-      const bool up = mode == Linear::Mode::Up;
-      return Linear{.x = op.x,
-                    .out = middle,
-                    .weights = {(up ? op.up : op.gate).matrix(e), op.up.matrix(e)},
-                    .weight_count = mode == Linear::Mode::Gated ? 2 : 1,
-                    .mode = mode,
-                    .activation = op.activation,
-                    .bias = op.gate_up_bias ? op.gate_up_bias.at(e) + up * inner : nullptr};
-    });
+  Lot* const lots = context.lots.get<Lot>(2 * count);
+  const Linear down{.x = middle, .out = results, .weights = {op.down}, .bias = op.down_bias.data};
+  const LotRunner narrower(down, nullptr, op.down_bias.row_stride);
+  const std::span<Lot> down_lots = lots_of(narrower, lots);
+
+  const auto widen = [&](Linear::Mode mode, const Following& following) {
+    const bool up = mode == Linear::Mode::Up;
+    const Linear linear{.x = op.x,
+                        .out = middle,
+                        .weights = {up ? op.up : op.gate, op.up},
+                        .weight_count = mode == Linear::Mode::Gated ? 2 : 1,
+                        .mode = mode,
+                        .activation = op.activation,
+                        .bias = op.gate_up_bias ? op.gate_up_bias.data + up * inner : nullptr};
+    const LotRunner widener(linear, choices.sources + begin, op.gate_up_bias.row_stride);
+    widener.run(context, lots_of(widener, lots + down_lots.size()), following);
   };
   // A tile takes its two panels in one format, so a gate and an up that differ take a product each.
-  if (op.gate.format == op.up.format) widen(Linear::Mode::Gated);
-  else widen(Linear::Mode::Store), widen(Linear::Mode::Up);
-  for_all_experts(nullptr, following, [&](int64_t e) {
-    return Linear{.x = middle, .out = results, .weights = {op.down.matrix(e)}, .bias = op.down_bias.at(e)};
-  });
+  if (op.gate.format == op.up.format) widen(Linear::Mode::Gated, {&down, down_lots});
+  else widen(Linear::Mode::Store, {}), widen(Linear::Mode::Up, {&down, down_lots});
+  narrower.run(context, down_lots, Following::from(upcoming));
 
   const int64_t k = op.chosen.dim, spans = std::min(ceil_div(context.pool.size(), rows), ceil_div(hidden, 256));
   const int64_t span = round_up(ceil_div(hidden, spans), kLine / sizeof(float));
@@ -126,10 +138,12 @@ void run_experts(Context& context, const Experts& op, int64_t rows, const Choice
   });
 }
 
-void experts(Context& context, const Experts& op, int64_t rows, const Linear* following) {
-  const Choices choices(op, rows);
-  for (int64_t begin = 0, total = choices.starts.back(); begin < total; begin += wave_rows(context)) {
+void experts(Context& context, const Experts& op, int64_t rows, const Upcoming& upcoming) {
+  const int64_t total = rows * op.chosen.dim;
+  if (total > INT32_MAX) throw Invalid("a step cannot make " + std::to_string(total) + " choices of experts");
+  const Choices choices(op, rows, context.choices);
+  for (int64_t begin = 0; begin < total; begin += wave_rows(context)) {
     if (begin > 0) context.checkpoint();
-    run_experts(context, op, rows, choices, begin, std::min(total, begin + wave_rows(context)), following);
+    run_experts(context, op, rows, choices, begin, std::min(total, begin + wave_rows(context)), upcoming);
   }
 }

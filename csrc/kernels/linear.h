@@ -31,7 +31,7 @@ struct LinearTask {
 // A linear over one *lot* of tokens, whose activations stay in cache while all the weights pass by.
 class LinearJob {
  public:
-  explicit LinearJob(const Linear& op) : op_(op), groups_(op.weights[0].groups()) {
+  explicit LinearJob(const Linear& op) : op_(op), groups_(op.weights[0].groups()), bias_(op.bias) {
     for (int w = 0; w < op.weight_count; ++w) {
       const WeightFormat& format = op.weights[w].format;
       (format.floats ? floats_ : integers_) = true;
@@ -62,6 +62,7 @@ class LinearJob {
   void take_rows(int64_t first, int64_t count, const int32_t* sources = nullptr) {
     first_ = first, count_ = count, sources_ = sources;
   }
+  void take_bias(const float* bias) { bias_ = bias; }
   void take_scratch(uint8_t* scratch) {
     numbers_ = reinterpret_cast<float*>(scratch);
     codes_ = reinterpret_cast<ActivationGroup*>(numbers_ + floats_ * count_ * groups_ * kGroup);
@@ -111,8 +112,8 @@ class LinearJob {
     const int64_t tokens = tile_tokens(begin), stride = op_.out.row_stride;
     for (int64_t i = 0; i < width; i += kWidth) {
       const auto one_vector = [&](int64_t count) __attribute__((always_inline)) {
-        const F bias = op_.bias ? load_some(op_.bias + column + i, count) : F{};
-        const F up_bias = op_.bias && gated() ? load_some(op_.bias + op_.out.dim + column + i, count) : F{};
+        const F bias = bias_ ? load_some(bias_ + column + i, count) : F{};
+        const F up_bias = bias_ && gated() ? load_some(bias_ + op_.out.dim + column + i, count) : F{};
         float* out = op_.out.at(first_ + begin) + column + i;
         for (int64_t t = 0; t < tokens; ++t) {
           F y = load(&sums[t][i]) + bias;
@@ -128,6 +129,7 @@ class LinearJob {
 
   const Linear& op_;
   int64_t groups_;
+  const float* bias_;
   bool integers_ = false, floats_ = false, coarse_ = false;
   int64_t first_ = 0, count_ = 0;
   const int32_t* sources_ = nullptr;

@@ -5,7 +5,7 @@ import torch
 
 from kvfold.kernels import get_backend
 from kvfold.kernels import instructions as ins
-from tests.kernels.paging import Shape, chunks, generate
+from tests.kernels.paging import Shape, Step, attend, chunks, generate
 from tests.kernels.rig import Rig, assert_same_bits, every_kv_format, every_weight_format
 from tests.kernels.scanning import Convolution, Delta, both_scans, scan_whole
 from tests.kernels.schemes import random_rows
@@ -41,6 +41,20 @@ def test_linear(rig, format, mode):
         return out
 
     assert_rows_stand_alone(compute, torch.randn(140, 300))
+
+
+@every_weight_format
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_linear_with_fewer_pairs_of_panels_than_threads(rig, format, tokens):
+    weights = tuple(rig.weight(torch.randn(rows, 70), format) for rows in (50, 9))
+    x, before, bias = torch.randn(tokens, 70), torch.randn(tokens, 59), torch.randn(59)
+
+    def compute(rig):
+        out = rig.inout(before)
+        rig.run([ins.Linear(x=rig.input(x), weights=weights, out=out, mode="add", bias=bias)], tokens)
+        return out
+
+    assert_same_bits(compute(rig_with(6, strided=True)), compute(rig_with(1)))
 
 
 @every_scheme
@@ -127,6 +141,18 @@ def test_attention(kv, kind):
     assert_same_bits(generate(rig_with(2), shape, [ours], uneven, **options)[0], whole)
     batched = [[550, 100], [1, 950], [0, 1], [1, 1], [47, 1], [1, 47]]
     assert_same_bits(generate(rig_with(3, strided=True), shape, [other, ours], batched, **options)[1], whole)
+
+
+def test_attention_is_the_same_after_layers_that_attend_otherwise(rig):
+    shape, wider = Shape("int8"), Shape("int8", group=3)
+    step = Step.random(rig, shape, (700, 70))
+    layers = [(shape, {"window": 8}), (shape, {}), (shape, {"causal": False}), (wider, {}), (shape, {"window": 8})]
+    program = [attend(rig, each, each.queries(70), **options) for each, options in layers]
+    rig.run(program, 70, step.batch)
+    for op in program:
+        together = op.out.clone()
+        rig.run([op], 70, step.batch)
+        assert_same_bits(together, op.out)
 
 
 @pytest.mark.parametrize("kv", ["f16", "int8", "int4"])
