@@ -5,6 +5,8 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <mutex>
@@ -219,10 +221,10 @@ void touch_pages(nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu> memory,
     memory.data()[at] = 0;
 }
 
-// The best of a few tries of each limit: bytes read a second, and int8 operations a second.
+// The median of a few tries of each limit: bytes read a second, and int8 operations a second.
 std::pair<double, double> limits(Machine& machine, nb::handle memory) {
   const Tensor bytes(memory, "memory", "uint8", {kAny});
-  double read = 0, multiplied = 0;
+  std::array<double, 7> read, multiplied;
   const auto rate = [](const auto& work) {
     const auto start = Clock::now();
     const double amount = work();
@@ -230,12 +232,14 @@ std::pair<double, double> limits(Machine& machine, nb::handle memory) {
   };
   machine.run([&](const Kernels& kernels, Context& context) {
     const std::span span(static_cast<const uint8_t*>(bytes.data), bytes.shape[0]);
-    for (int attempt = 0; attempt < 8; ++attempt) {
-      read = std::max(read, rate([&] { return kernels.read_memory(context, span); }));
-      multiplied = std::max(multiplied, rate([&] { return kernels.multiply_int8(context); }));
+    for (size_t attempt = 0; attempt < read.size(); ++attempt) {
+      read[attempt] = rate([&] { return kernels.read_memory(context, span); });
+      multiplied[attempt] = rate([&] { return kernels.multiply_int8(context); });
     }
   });
-  return {read, multiplied};
+  std::ranges::sort(read);
+  std::ranges::sort(multiplied);
+  return {read[read.size() / 2], multiplied[read.size() / 2]};
 }
 
 }  // namespace

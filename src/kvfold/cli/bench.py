@@ -61,7 +61,7 @@ def bench(
         check_chart(plot)
 
     from kvfold.kernels import get_backend
-    from kvfold.measure.speed import HEADROOM, machine_limits, measure
+    from kvfold.measure.speed import HEADROOM, Limits, measure, median_limits
     from kvfold.models import load_model, open_files, read_spec
 
     backend = get_backend(device, threads)
@@ -74,12 +74,15 @@ def bench(
             f"a depth of {depths[-1]:,} and {HEADROOM} new tokens do not fit a context of {spec.max_context:,}"
         )
     cases = [(name, tokens, sequences) for sequences in batches for tokens in depths for name in caches]
-    limits, rows = machine_limits(backend), []
+    seen: list[Limits] = []
+    rows = []
     with progress_bars() as progress:
         for name in formats:
             loaded = load_model(model, backend=backend, weights=name, revision=revision, progress=progress)
-            rows += measure(loaded, cases, repeats=repeats, limits=limits, progress=progress)
+            rows += measure(loaded, cases, repeats=repeats, seen=seen, progress=progress)
             del loaded  # before the next format is loaded beside it
+    if (limits := median_limits(seen)) is not None:
+        rows = [row.against(limits) for row in rows]
 
     title = f"{printable(model)} on {backend.path}" + (f", threads: {backend.threads}" if backend.name == "cpu" else "")
     if json:

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import islice
 from statistics import median
@@ -46,22 +46,38 @@ class Speed:
     decode_bytes_per_second: float
     decode_share: float | None
 
+    def against(self, limits: Limits) -> "Speed":
+        return replace(
+            self,
+            prefill_share=self.prefill_operations_per_second / limits.operations_per_second,
+            decode_share=self.decode_bytes_per_second / limits.bytes_per_second,
+        )
+
 
 def machine_limits(backend: Backend) -> Limits | None:
     """Only the C++ back end can measure them."""
     return Limits(*backend.limits()) if hasattr(backend, "limits") else None
 
 
+def median_limits(seen: list[Limits]) -> Limits | None:
+    return Limits(*map(median, zip(*map(astuple, seen), strict=True))) if seen else None
+
+
 def measure(
-    model: Model, cases: list[tuple[str, int, int]], *, repeats: int, limits: Limits | None, progress: Progress
+    model: Model, cases: list[tuple[str, int, int]], *, repeats: int, seen: list[Limits], progress: Progress
 ) -> list[Speed]:
-    """The median of `repeats` runs of each (cache format, depth, batch). Cases take turns, since machines drift."""
+    """The median of `repeats` runs of each (cache format, depth, batch), as yet without shares.
+
+    Machines drift, so the cases take turns, and the machine's limits are added to `seen` after each run.
+    """
     stage, work = f"time {model.weights} weights", [depth * batch + 8 * STEPS for _, depth, batch in cases]
     runs: list[list[tuple[float, float]]] = [[] for _ in cases]
     for repeat in range(repeats):
         for index, case in enumerate(cases):
             progress(stage, repeat * sum(work) + sum(work[:index]), repeats * sum(work))
             runs[index].append(_run(model, *case))
+            if (limits := machine_limits(model.backend)) is not None:
+                seen.append(limits)
     progress(stage, 1, 1)
 
     rows = []
@@ -69,9 +85,7 @@ def measure(
         prefill, decode = map(median, zip(*rates, strict=True))
         operations = prefill / depth * prefill_operations(model.spec, depth)
         traffic = decode / batch * decode_bytes(model.spec, model.sizes(), kv, depth + STEPS // 2, batch)
-        busy = None if limits is None else operations / limits.operations_per_second
-        full = None if limits is None else traffic / limits.bytes_per_second
-        rows.append(Speed(model.weights, kv, depth, batch, prefill, operations, busy, decode, traffic, full))
+        rows.append(Speed(model.weights, kv, depth, batch, prefill, operations, None, decode, traffic, None))
     return rows
 
 
