@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from platformdirs import user_cache_path
 
 from kvfold.cli.options import LlmOptions
+from kvfold.cli.terminal import note
 from kvfold.errors import KvfoldError
 from kvfold.zeros import ReadyZeros
 
@@ -68,6 +69,8 @@ def _load(options: LlmOptions, ready: ReadyZeros | None, memo: Path, progress: "
         llm = LLM(**options.arguments(), progress=progress)
     if ready is not None:
         ready.close()
+    if advice := llm.engine.advice:
+        note(f"[{advice}]")
     size = llm.engine.model.weight_bytes
     if backend.name == "cpu" and size >= LEAST_BYTES:
         with suppress(OSError):  # a read-only home costs time, and nothing else

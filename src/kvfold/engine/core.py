@@ -18,7 +18,7 @@ from kvfold.cache.prefix import CachedSequence
 from kvfold.cache.table import PageTable
 from kvfold.engine.chats import ChatPrompt, Chats
 from kvfold.engine.device_sampling import DeviceSampler
-from kvfold.engine.drafting.choice import drafts_fit
+from kvfold.engine.drafting.choice import advice, drafts_fit
 from kvfold.engine.drafting.drafter import Drafter, Workspace
 from kvfold.engine.drafting.speculator import Speculator
 from kvfold.engine.loop import Loop
@@ -91,6 +91,11 @@ class Engine:
         if self.tokenizer is None:
             raise KvfoldError("this model has no tokenizer, so it takes only token ids")
         return PromptEncoder(self.tokenizer, self.max_context)
+
+    @property
+    def advice(self) -> str | None:
+        """A line for a command to show, if its user could make replies faster."""
+        return advice(self.drafters, self.model, self.tokenizer) if self.settings.speculate == "auto" else None
 
     @cached_property
     def chats(self) -> Chats:

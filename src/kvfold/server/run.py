@@ -28,6 +28,8 @@ def run_worker(arguments: Mapping[str, Any], progress: Callable[[], AbstractCont
 
     with progress() as report:
         llm = LLM(**arguments, progress=lambda stage, *counts: None if stage == "prefill" else report(stage, *counts))
+    if advice := llm.engine.advice:
+        logger.info(advice)
     with llm:
         yield Worker(llm, arguments["model"])
 

@@ -58,9 +58,11 @@ def choose_drafters(
     return [NgramDrafter()] if guesser is None else [NgramDrafter(_LONG_MATCH), guesser]
 
 
-def lacks_small_model(drafters: Sequence[Drafter], model: Model, tokenizer: Tokenizer | None) -> bool:
-    """Whether the drafters that `auto` chose would be better with `SMALL_MODEL` on disk."""
-    return len(drafters) == 1 and _could_use_small_model(model, tokenizer) and _small_model_folder() is None
+def advice(drafters: Sequence[Drafter], model: Model, tokenizer: Tokenizer | None) -> str | None:
+    """How to get `SMALL_MODEL`, if the drafters that `auto` chose lack only that."""
+    if len(drafters) != 1 or not _could_use_small_model(model, tokenizer) or _small_model_folder() is not None:
+        return None
+    return f"replies are faster with a small model to draft them: `kvfold run -m {SMALL_MODEL} Hi` fetches it (270 MB)"
 
 
 def drafts_fit(model: Model, kv_memory: int) -> bool:
