@@ -73,7 +73,9 @@ def main() -> None:
     print(f"The int8 peak is {peak / 1e9:,.0f} Gop/s.")
     for depth in args.depth:
         one, least = seconds[depth, args.rows[0]], args.depth[0]
-        steps = (f"{rows}: {1e3 * seconds[depth, rows]:.1f} ms ({seconds[depth, rows] / one:.2f})" for rows in args.rows)
+        steps = (
+            f"{rows}: {1e3 * seconds[depth, rows]:.1f} ms ({seconds[depth, rows] / one:.2f})" for rows in args.rows
+        )
         print(f"depth {depth:,}. {'; '.join(steps)}")
         rate = operations(depth) / seconds[depth, CHUNK]
         print(f"  prefill: {CHUNK / seconds[depth, CHUNK]:.1f} tokens a second, {rate / peak:.0%} of the peak")

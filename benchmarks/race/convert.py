@@ -20,7 +20,7 @@ from benchmarks.race.engines.llama import LlamaCpp
 from benchmarks.race.files import make
 
 MAX_F16_KL = 1e-4
-ARCHITECTURES = {"llama": "llama", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
+ARCHITECTURES = {"llama": "llama", "smollm3": "smollm3", "qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35"}
 KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -55,9 +55,10 @@ def gguf_keys(config: PreTrainedConfig) -> dict[str, Any]:
 
 def gguf_tensors(config: PreTrainedConfig, name: str, x: Tensor) -> Iterator[tuple[str, Tensor]]:
     """One of transformers' tensors, as llama.cpp's converter changes it."""
-    if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+    if config.model_type in ("llama", "smollm3") and name.endswith(("q_proj.weight", "k_proj.weight")):
         # llama.cpp rotates a Llama's neighbouring channels, and transformers rotates the halves of a head.
-        yield name, x.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        half = config.hidden_size // config.num_attention_heads // 2
+        yield name, x.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
     elif name.endswith("gate_up_proj"):
         yield from zip(
             (name.replace("gate_up", half) + ".weight" for half in ("gate", "up")), x.chunk(2, 1), strict=True

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 BENCH = "bench:LlamaBench"
 TOKEN_IDS = range(1000, 12_000)  # ordinary tokens of every model
-SMALL, LARGE = "SmolLM2-135M-Instruct", "SmolLM2-1.7B-Instruct"
+SMALL, LARGE, THINKER = "SmolLM2-135M-Instruct", "SmolLM2-1.7B-Instruct", "SmolLM3-3B"
 
 
 @dataclass(frozen=True)
@@ -90,15 +90,16 @@ def _small() -> list[Workload]:
     ]
 
 
-def _short(league: str, model: str, *runners: Runner) -> list[Workload]:
-    decode = Workload(league, model, "decode", 16, runners, rounds=3)
+def _short(league: str, model: str, *runners: Runner, rounds: int = 3) -> list[Workload]:
+    decode = Workload(league, model, "decode", 16, runners, rounds=rounds)
     return [decode, replace(decode, kind="prefill", depth=512)]
 
 
 _SHAPE_RUNNERS = kvfold("int8"), llama("f16"), *BENCHES[:2]
+_ONE_FILE = [replace(each, file="Q4_K_M.gguf") for each in (kvfold("int8", None), llama("f16"), *BENCHES[:2])]
 WORKLOADS = [
+    *_short("3b", THINKER, *_ONE_FILE, rounds=5),
     *_large(),
-    *_short("q4_k_m", LARGE, replace(kvfold("int8", None), file="Q4_K_M.gguf"), llama("f16", "Q4_K_M")),
     *_short("recurrent", "qwen3.5-0.8b", *_SHAPE_RUNNERS),
     *_short("experts", "qwen3-30b-a3b-slice", *_SHAPE_RUNNERS),
     *_small(),
@@ -106,8 +107,8 @@ WORKLOADS = [
     *_short("avx2", LARGE, kvfold("int8", KVFOLD_ISA="avx2"), llama("f16", packages=("avx2",))),
 ]
 TITLES = {
+    "3b": f"{THINKER}, the same Q4_K_M file in each",
     "1.7b": f"{LARGE}, 4-bit weights",
-    "q4_k_m": f"{LARGE}, the same Q4_K_M file in both",
     "recurrent": "Qwen3.5-0.8B's shape (recurrent), random 4-bit weights",
     "experts": "Four layers of Qwen3-30B-A3B's shape (experts), random 4-bit weights",
     "135m": f"{SMALL}, 4-bit weights",

@@ -34,7 +34,7 @@ def write_original(model: str, target: Path) -> None:
     if model in SHAPES:
         write_shape(model, target)
     else:
-        files = ["model.safetensors", "*.json", "merges.txt"]
+        files = ["model*.safetensors", "chat_template.jinja", "*.json", "merges.txt"]
         shutil.copytree(snapshot_download(f"HuggingFaceTB/{model}", allow_patterns=files), target)
 
 

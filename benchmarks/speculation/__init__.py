@@ -1,0 +1,1 @@
+"""The speed of replies with drafts, beside none and beside other servers."""
