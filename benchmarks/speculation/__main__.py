@@ -25,12 +25,12 @@ import httpx
 from benchmarks.speculation.prompts import HELD_OUT, TUNING
 
 OURS, PLAIN = "kvfold", "kvfold, no drafts"
-SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 0, "min_p": 0}  # SmolLM3's own
+SAMPLING = {"temperature": 0.6, "top_p": 0.95}  # SmolLM3's own
 # Each task's kind of prompt, how many replies run at once, and what it changes in a request.
 TASKS = {
     **{kind: (kind, 1, {}) for kind in HELD_OUT},
     "thinking": ("prose", 1, {"chat_template_kwargs": {"enable_thinking": True}}),
-    "random": ("prose", 1, {"temperature": 2, "top_p": 1, "ignore_eos": True}),
+    "random": ("prose", 1, {"temperature": 2, "top_p": 1, "top_k": 0, "ignore_eos": True}),
     "4-at-once": ("prose", 4, {"max_tokens": 64}),
     "16-at-once": ("prose", 16, {"max_tokens": 48}),
 }
