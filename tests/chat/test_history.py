@@ -7,10 +7,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfold.chat.forms import FORMS
+from kvfold.chat.history import fit
 from kvfold.chat.request import Chat, Tool
 from kvfold.chat.template import Template
 from kvfold.engine.chats import Chats
@@ -136,6 +138,21 @@ def test_without_a_place_for_them_calls_join_the_question_each_with_its_own_resu
         'You already called find(city="Oslo"), and it returned: (turn 6)',
         "A function returned: (turn 5)",
         'You already called find({"ci).\nAnswer in words if this is enough.',
+    ]
+
+
+def test_a_template_that_shows_only_content_gets_the_thought_and_a_marked_result(tmp_path):
+    turns = TURNS.replace("m.role", "m.role.replace('tool', 'user')")
+    save_tiny_model(tmp_path, "llama")
+    save_tiny_tokenizer(tmp_path, "{# <think> #}{{ '<tool_call></tool_call>' ~ tools | tojson if tools }}" + turns)
+    file = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    file.add_tokens(["<tool_response>", "</tool_response>"])
+    file.save(str(tmp_path / "tokenizer.json"))
+    messages = [HISTORY[3], {"role": "assistant", "reasoning": "Why", "tool_calls": CALLS[1:]}, HISTORY[6]]
+    fitted = fit(Chat(messages=messages, tools=TOOLS), Template(load_tokenizer(tmp_path))).messages
+    assert [message["content"] for message in fitted[-2:]] == [
+        '<think>\nWhy\n</think>\n<tool_call>\n{"name": "find", "arguments": {"city": "Oslo"}}\n</tool_call>',
+        "<tool_response>\n(turn 6)\n</tool_response>",
     ]
 
 

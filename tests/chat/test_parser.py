@@ -100,6 +100,12 @@ def test_a_thought_that_the_prompt_opened():
     assert parse("why\n</think>\nyes", thinking=True) == ("why", "yes", [])
 
 
+def test_a_closing_tag_before_the_answer_is_not_part_of_it():
+    assert parse("</think>\nyes") == parse(list("</think>\nyes"), TOOLS) == ("", "yes", [])
+    assert parse("<think>why\n</think>\n\n</think>\nyes") == ("why", "yes", [])
+    assert parse("Write </think> last.") == ("", "Write </think> last.", [])
+
+
 def test_a_tag_is_text_without_tools_and_inside_json():
     assert parse(PLAIN) == ("", PLAIN, [])
     assert parse(json.dumps([PLAIN]), TOOLS, in_json=True) == ("", json.dumps([PLAIN]), [])

@@ -15,7 +15,7 @@ from kvfold.chat import tool_prompt
 from kvfold.chat.forms import JSON
 from kvfold.chat.request import Chat, Json
 from kvfold.chat.results import in_call_order
-from kvfold.chat.template import Template
+from kvfold.chat.template import RESULT_TAGS, Template
 from kvfold.chat.thinking import thinking_variables
 from kvfold.chat.tool_schemas import shown_tool
 from kvfold.errors import KvfoldError
@@ -90,11 +90,7 @@ def _fit_calls(messages: list[Json], template: Template) -> list[Json]:
         if block.syntax != JSON and not isinstance(function["arguments"], dict):  # a call that was cut short
             function["arguments"] = {"invalid_json": function["arguments"]}
     if not template.calls:
-        for message in messages:
-            if calls := message.pop("tool_calls", None):
-                written = block.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
-                message["content"] = _joined([message["content"], written], "\n")
-        return messages
+        return [_as_content(message, template) for message in messages]
     if not template.any_call_ids:
         _number_calls(messages)
     if not template.text_before_calls:
@@ -103,6 +99,22 @@ def _fit_calls(messages: list[Json], template: Template) -> list[Json]:
                 message["reasoning_content"] = _joined([message.get("reasoning_content"), message["content"]])
                 message["content"] = ""
     return messages if template.many_calls else list(_one_call_each(messages))
+
+
+def _as_content(message: Json, template: Template) -> Json:
+    """For a template that shows only content, as SmolLM3's does.
+
+    Without its thought, and with a result that reads as the user's words, that model makes the same call again.
+    """
+    form = template.form
+    if calls := message.pop("tool_calls", None):
+        written = form.blocks[0].write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+        thought = message.get("reasoning_content") if template.drops_thoughts else None
+        before = thought and f"{form.thought.open}\n{thought}\n{form.thought.close}"
+        message["content"] = _joined([before, message["content"], written], "\n")
+    elif message["role"] == "tool" and template.unmarked_results and isinstance(message.get("content"), str):
+        message["content"] = f"{RESULT_TAGS[0]}\n{message['content']}\n{RESULT_TAGS[1]}"
+    return message
 
 
 def _as_reports(messages: list[Json]) -> list[Json]:

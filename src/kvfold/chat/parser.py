@@ -210,7 +210,8 @@ class ReplyParser(_ContentParser):
         for opening in dict.fromkeys((thought.open, thought.gap + thought.open)):
             self._thinking = self._thinking or bool((yield from cursor.take(loose(opening), fixed=True)))
         if not self._thinking:
-            return False
+            # Before its answer, a model may close a thought that it never opened, or has already closed.
+            return not thought.gap and bool((yield from cursor.take(loose(thought.close), fixed=True)))
         self._after_tag()
         closed = yield from cursor.until(thought.close, self._think)
         if not closed and (calls := self._held_calls()):

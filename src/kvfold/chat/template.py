@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "integer", "description": "A number."}}}
 _TOOL = {"type": "function", "function": {"name": "probed", "description": "the_description", "parameters": _SCHEMA}}
+RESULT_TAGS = "<tool_response>", "</tool_response>"
 _ANY_DAY = datetime(2001, 1, 1)
 _FUNCTION = {"name": "probed", "arguments": {"x": 1}}
 
@@ -117,6 +118,21 @@ class Template:
     @cached_property
     def user_after_result(self) -> bool:
         return self._keeps([*self._round(), {"role": "user", "content": "the_reply"}])
+
+    @cached_property
+    def drops_thoughts(self) -> bool:
+        """Even the thought before a call whose result has just come."""
+        user, assistant, result = self._round()
+        return self.thinks and "the_thought" not in self._render(
+            [user, assistant | {"reasoning_content": "the_thought"}, result]
+        )
+
+    @cached_property
+    def unmarked_results(self) -> bool:
+        """It writes a result just as it writes the user's words, though the model has tokens to mark one."""
+        *before, result = self._round()
+        same = self._render([*before, result]) == self._render([*before, result | {"role": "user"}])
+        return same and all(self._tokenizer.find(tag) is not None for tag in RESULT_TAGS)
 
     @cached_property
     def needs_user(self) -> bool:
