@@ -31,6 +31,7 @@ class Drafter(ABC):
     groups: Sequence[Group] = ()  # a cache of its own, for `Request.draft_cache`
     held_inputs = MAX_DRAFT  # the most guesses whose inputs a recurrent state must hold
     max_requests: int | None = None  # it is not asked in a step with more
+    stops_itself = False  # it judges each guess, so it needs no limit from the rate of acceptance
     workspace: Workspace
 
     def start(self, workspace: Workspace) -> None:

@@ -48,6 +48,8 @@ class SmallModelDrafter(Drafter):
     first draft, so that it does not delay the first token, and may give None.
     """
 
+    stops_itself = True
+
     def __init__(
         self, spec: ModelSpec, load: Callable[[], tuple[Model, Translator] | None], max_requests: int | None = None
     ) -> None:

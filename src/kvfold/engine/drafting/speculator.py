@@ -2,7 +2,7 @@
 
 Guess i of a draft is kept with chance p^i, and then saves one token's time. It is made while that chance is above its
 cost. Each request has its own running estimate of p for each drafter. The cost, of drafting and of a row in the step,
-is timed against steps with no draft, so it follows the machine, the model, the depth and the size of the batch.
+is timed as the steps run (`pace.py`), so it follows the machine, the model, the depth and the size of the batch.
 """
 
 import math
@@ -10,15 +10,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median_low
 from weakref import WeakKeyDictionary
 
 from kvfold.engine.drafting.drafter import MAX_DRAFT, Drafter
+from kvfold.engine.drafting.pace import Pace
 from kvfold.engine.request import Counts, Request, Work
 
-_MEMORY = 0.85  # how much of an estimate outlives each new observation
-_FIRST_PAUSE, _LONGEST_PAUSE = 4, 64  # steps between trial guesses, where drafting does not pay
-_RETIME_AFTER = 128  # steps with drafts
+_MEMORY = 0.9  # how much of an estimate outlives each new observation
+_FIRST_PAUSE, _LONGEST_PAUSE = 1, 64  # steps between trial guesses, where drafting does not pay
 
 
 @dataclass(slots=True)
@@ -30,11 +29,11 @@ class _Record:
     pause: int = _FIRST_PAUSE
     idle: int = 0  # steps since it last drafted
 
-    def length(self, cost: float) -> int:
+    def length(self, cost: float, stops_itself: bool) -> int:
         chance = self.hits / (self.hits + self.misses + 0.05)
         if chance > cost:
             self.pause = _FIRST_PAUSE
-            return min(MAX_DRAFT, int(math.log(cost) / math.log(chance)))
+            return MAX_DRAFT if stops_itself else min(MAX_DRAFT, int(math.log(cost) / math.log(chance)))
         # Drafting does not pay. A single guess, ever more seldom, finds out when that changes.
         self.idle += 1
         if self.idle == 1:
@@ -53,7 +52,11 @@ class _Account:
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
         self.records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
-        self.seconds: deque[float] = deque(maxlen=9)  # for each guess of its latest drafts
+        self.seconds: deque[float] = deque(maxlen=32)  # for each guess of its latest drafts
+
+    def guess_seconds(self) -> float:
+        """A low quantile, since a draft that follows a pause also has to catch up with the reply."""
+        return sorted(self.seconds)[len(self.seconds) // 4] if self.seconds else 0.0
 
     def record(self, request: Request) -> _Record:
         return self.records.get(request) or self.records.setdefault(request, _Record())
@@ -65,22 +68,14 @@ class Speculator:
     def __init__(self, drafters: Sequence[Drafter], counts: Counts) -> None:
         self._accounts, self._counts = [*map(_Account, drafters)], counts
         self._pending: list[tuple[Work, _Record]] = []
-        self._row_cost = 0.15  # of a guess's row, as a share of what a token costs without speculation
-        self._gain = 1.0  # how many times faster than that tokens have been coming
-        self._plain: deque[float] = deque(maxlen=2)  # seconds of the latest steps with no draft; the lesser counts
-        self._batch = 0  # the number of requests in those steps
-        self._age = 0
+        self._pace = Pace(1)
 
     def add_drafts(self, step: Sequence[Work], budget: int) -> None:
         """Spend what is left of a step's budget on drafts, and take the pages for them."""
         only_replies, self._pending = _only_replies(step), []
-        if not only_replies or abs(len(step) - self._batch) > self._batch / 4:
-            self._plain.clear()
-            self._batch, self._age = len(step), 0
-        elif self._age >= _RETIME_AFTER:
-            self._plain.popleft()
-            self._age = 0
-        if only_replies and len(self._plain) < 2:
+        if only_replies and abs(len(step) - self._pace.batch) > self._pace.batch / 4:
+            self._pace = Pace(len(step))
+        if only_replies and self._pace.needs_plain_step:
             return
         budget -= sum(work.count for work in step)
         waiting = [work for work in step if work.count == 1 and work.request.backlog == 0]
@@ -99,28 +94,19 @@ class Speculator:
         self._counts.drafted_tokens += drafted
         self._counts.accepted_tokens += accepted
         self._pending = []
-        if not _only_replies(step):
-            return
-        if not drafted:
-            self._plain.append(running)
-            self._gain += (1 - self._gain) * 0.05
-            return
-        plain = min(self._plain)
-        kept = max(0.95**drafted, 0.5)  # a long draft's time is the better measure
-        row_cost = (running / plain - 1) * len(step) / drafted
-        self._row_cost = kept * self._row_cost + (1 - kept) * min(max(row_cost, 0.01), 1.5)
-        self._gain += ((1 + accepted / len(step)) * plain / (drafting + running) - self._gain) * 0.05
-        self._age += 1
+        if _only_replies(step):
+            self._pace.observe(drafted, accepted, drafting, running)
+        else:
+            self._pace.interrupt()
 
     def _ask(self, account: _Account, works: Sequence[Work], budget: int) -> int:
         """Returns how many guesses the drafter gave."""
-        cost = self._row_cost
-        if account.seconds and self._plain:
-            cost += median_low(account.seconds) / min(self._plain) * self._batch
-        cost *= min(max(self._gain, 1), 2)  # the quicker tokens come, the more of them a guess's time is worth
+        cost = self._pace.row_cost + self._pace.in_tokens(account.guess_seconds())
+        cost *= min(max(self._pace.gain, 1), 2)  # the quicker tokens come, the more of them a guess's time is worth
         wanted: dict[Request, int] = {}
         for request in (work.request for work in works):
-            count = min(account.record(request).length(cost), budget, request.max_length - len(request.tokens) - 1)
+            length = account.record(request).length(cost, account.drafter.stops_itself)
+            count = min(length, budget, request.max_length - len(request.tokens) - 1)
             if count > 0:
                 wanted[request] = count
                 budget -= count
