@@ -94,11 +94,14 @@ class LinearJob {
       }
       const Routines::Tile tile =
           unpacks && height == kLinearTokens ? routines.unpacked_tile : routines.tiles[height - 1];
+      // The next pair is shared out by the time that each tile takes, or a short last tile would wait for memory.
+      if (!unpacks && tiles > 1)
+        pair.pace = std::min<int64_t>(kLine, ceil_div(pace * tiles * (height + 1), count_ + tiles));
       const Tokens tokens{codes_ + integers_ * begin * groups_, numbers_ + floats_ * begin * groups_ * kGroup};
       alignas(kLine) TileSums sums;
       for (int first = 0; first < kTileColumns; first += kTileWidth) tile(pair, first, tokens, sums);
       finish(sums, begin, column, width);
-      pair.fetched += pace * groups_ * (unpacks ? kRunPrefetches : routines.prefetches);
+      pair.fetched += pair.pace * groups_ * (unpacks ? kRunPrefetches : routines.prefetches);
     }
   }
 
