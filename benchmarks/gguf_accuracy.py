@@ -26,11 +26,12 @@ def exact_logprobs(path: Path, original: str, ids: list[int]) -> Tensor:
         model = AutoModelForCausalLM.from_config(config)
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers), {}
+    head_dim = model.model.layers[0].self_attn.head_dim
     for name, _ in model.named_parameters():
         theirs = stored[names.get_name(name, (".weight", ".bias"))]
         tensors[name] = torch.tensor(gguf.dequantize(theirs.data, theirs.tensor_type))
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            tensors[name] = tensors[name].unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            tensors[name] = tensors[name].unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     model = type(model).from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
     with torch.inference_mode():
         logits = model(torch.tensor([ids]), logits_to_keep=len(ids) // 2, use_cache=False).logits[0]
