@@ -39,11 +39,11 @@ def filled(decoder: Decoder, kv: str, depth: int) -> PageTable:
         table.extend(CHUNK)
         decoder.forward(range(1000, 1000 + CHUNK), range(CHUNK), plan([table], [CHUNK]))
     while table.length < depth:
+        page = table.length // PAGE
+        form = table.lasting_form(page)
         table.extend(PAGE)
         for arenas, slots in zip(table.arenas, table.slots, strict=True):
-            for arena, row in zip(arenas, slots, strict=True):
-                if row[table.length // PAGE - 1] >= 0:
-                    arena.slots[row[table.length // PAGE - 1]] = arena.slots[row[row >= 0][-2]]
+            arenas[form].slots[slots[form, page]] = arenas[form].slots[slots[form, page - 1]]
         table.settle()
     return table
 
