@@ -19,10 +19,15 @@ def pages(llm, count):
     return sum((count if group in pool.pages else 3) * pool.arenas[group][0].slot_bytes for group in groups)
 
 
+def idle(llm):
+    return not (llm.stats().running or llm.stats().waiting)
+
+
 def step(llm, times=1):
     """Run exactly that many steps."""
     target = llm.stats().steps + times
-    llm.engine._loop.run_until(lambda: llm.stats().steps >= target)
+    llm.engine._loop.run_until(lambda: llm.stats().steps >= target or idle(llm))
+    assert llm.stats().steps == target
 
 
 def submit(llm, prompt, constraint=None, **options):
@@ -34,7 +39,7 @@ def submit(llm, prompt, constraint=None, **options):
 
 
 def finish(llm):
-    llm.engine._loop.run_until(lambda: not (llm.stats().running or llm.stats().waiting))
+    llm.engine._loop.run_until(lambda: idle(llm))
 
 
 class Script:

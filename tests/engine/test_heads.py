@@ -57,7 +57,7 @@ def drafts(monkeypatch):
     made, right = Drafts(), {}
     monkeypatch.setattr(head, "draw_among", draw)
     monkeypatch.setattr(head.HeadDrafter, "propose", recording)
-    monkeypatch.setattr(speculator._Record, "length", lambda record, cost: 3)
+    monkeypatch.setattr(speculator._Record, "length", lambda *_: 3)
     return made
 
 

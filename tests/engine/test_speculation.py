@@ -99,7 +99,7 @@ def test_a_recurrent_draft_model_takes_back_its_wrong_guesses(make, folder, monk
         return drafts
 
     monkeypatch.setattr(SmallModelDrafter, "propose", propose)
-    monkeypatch.setattr(_Record, "length", lambda self, cost: 4)
+    monkeypatch.setattr(_Record, "length", lambda *_: 4)
     reply = []
     for other in ids(20, 1):
         reply += [*alone.generate(ids(100) + reply, max_tokens=1 + other % 6, ignore_eos=True).token_ids, other]
