@@ -32,6 +32,10 @@ def fetch_model() -> Path:
     return Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["model.safetensors", "*.json", "merges.txt"]))
 
 
+def first_ids(model: str | Path, text: str, count: int = TOKENS) -> list[int]:
+    return load_tokenizer(model).encode(text[: 100 * count])[:count]
+
+
 def write_outlier_model(source: Path, target: Path, kv_heads: int = 1) -> Path:
     """SmolLM2 with the few huge key channels that Qwen2 has, on which other 4-bit caches collapse.
 
@@ -98,7 +102,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     plain = fetch_model()
-    ids = load_tokenizer(plain).encode(read_text(args.text)[: 100 * TOKENS])[:TOKENS]
+    ids = first_ids(plain, read_text(args.text))
     if len(ids) < TOKENS:
         parser.error(f"{args.text} has only {len(ids)} tokens")
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from benchmarks import accuracy, gguf_accuracy
 from kvfold.cli.text import read_text
-from kvfold.models import load_tokenizer
 
 
 def main() -> None:
@@ -17,7 +16,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("file", type=Path)
     args = parser.parse_args()
-    ids = load_tokenizer(args.model).encode(read_text(args.text)[: 100 * accuracy.TOKENS])[: accuracy.TOKENS]
+    ids = accuracy.first_ids(args.model, read_text(args.text))
     original = accuracy.exact_logprobs(args.model, ids)
     accuracy.print_row(["", "MB", "KL", "same top-1"])
     for name, source, exact in (

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.accuracy import divergence
+from benchmarks.accuracy import divergence, first_ids
 from kvfold.cli.options import DEFAULT_MODEL
 from kvfold.cli.text import read_text
-from kvfold.models import load_tokenizer
 
 TOKENS = 512
 
@@ -44,7 +43,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--original", default=DEFAULT_MODEL, help="the model that the files were converted from")
     args = parser.parse_args()
-    ids = load_tokenizer(args.original).encode(read_text(args.text)[: 100 * TOKENS])[:TOKENS]
+    ids = first_ids(args.original, read_text(args.text), TOKENS)
     print("| file | MB | in memory | KL | same top-1 |\n| --- | ---: | ---: | ---: | ---: |")
     for path in args.files:
         kl, top1, held = divergence(path, ids, exact_logprobs(path, args.original, ids), None, "f16")

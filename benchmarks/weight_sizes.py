@@ -9,12 +9,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.accuracy import TOKENS, divergence, exact_logprobs, figure, print_row
+from benchmarks.accuracy import divergence, exact_logprobs, figure, first_ids, print_row
 from kvfold.cli.convert import calibration
 from kvfold.cli.text import read_text
 from kvfold.kernels import get_backend
 from kvfold.measure.charts import chart
-from kvfold.models import load_model, load_tokenizer, save_converted
+from kvfold.models import load_model, save_converted
 
 THEIRS, OURS = ("Q4_K_M", "Q5_K_M", "Q6_K"), ("int4", "int5", "int6")
 Series = dict[str, dict[str, tuple[float, float]]]  # MB and KL, by format
@@ -22,7 +22,7 @@ Series = dict[str, dict[str, tuple[float, float]]]  # MB and KL, by format
 
 def measure(folder: Path, text: str) -> Series:
     original, backend = folder / "hf", get_backend("cpu")
-    ids = load_tokenizer(original).encode(text[: 100 * TOKENS])[:TOKENS]
+    ids = first_ids(original, text)
     exact, input_rms = exact_logprobs(original, ids), calibration(str(original), None)
 
     def point(label: str, model: Path, weights: str | None = None, file: Path | None = None) -> tuple[float, float]:
