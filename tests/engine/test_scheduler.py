@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.engine.helpers import bit_exact, finish, ids, pages, step, submit
+from tests.engine.helpers import bit_exact, finish, idle, ids, pages, step, submit
 
 
 def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt(make):
@@ -110,7 +110,7 @@ def test_random_traffic_under_a_tight_cap(make, folder, model, kv, speculate):
     settings = {"kv": kv, "speculate": speculate, "draft_model": folder(model) if speculate == "draft" else None}
     llm = make(model, kv_memory=pages(make(model, **settings), 7), step_tokens=150, **settings)
     sent = []
-    while len(sent) < 40 or llm.stats().running or llm.stats().waiting:
+    while len(sent) < 40 or not idle(llm):
         if len(sent) < 40 and (rng.random() < 0.1 or not llm.stats().running):
             prompt = ids(rng.choice([0, 64, 200]), rng.randrange(3)) + ids(rng.randint(1, 70), rng.randrange(9))
             options = {"max_tokens": rng.choice([0, 1, 30, 150]), "prompt_logprobs": rng.choice([None, None, 0])}

@@ -16,6 +16,7 @@ from kvfold.server.json_text import encode_body
 from kvfold.server.options import ServerOptions
 from kvfold.server.service import Delta, Job
 from kvfold.server.worker import Worker
+from tests.engine.helpers import idle
 from tests.server.process import wait_until
 from tests.tiny_models import save_sentencepiece, save_tiny_model
 
@@ -103,7 +104,7 @@ def test_an_unread_stream_pauses_and_then_gives_the_same_reply_in_small_batches(
     async def read_late(llm):
         batches = Worker(llm, "model").generate(Job([[5, 6]], options, stream=True, n=2))
         await anext(batches)
-        wait_until(lambda: llm.stats().generated_tokens and not (llm.stats().running or llm.stats().waiting))
+        wait_until(lambda: llm.stats().generated_tokens and idle(llm))
         assert (llm.stats().generated_tokens, llm.stats().kv_active_bytes) == (101, 0)
         return [batch async for batch in batches]
 
