@@ -96,7 +96,9 @@ def _short(league: str, model: str, *runners: Runner, rounds: int = 3) -> list[W
 
 
 _SHAPE_RUNNERS = kvfold("int8"), llama("f16"), *BENCHES[:2]
-_ONE_FILE = [replace(each, file="Q4_K_M.gguf") for each in (kvfold("int8", None), llama("f16"), *BENCHES[:2])]
+_AS_STORED = replace(llama("f16"), name="llama.cpp, f16 cache, no repacking", options={"cache": "f16", "repack": False})
+_SAME_FILE = kvfold("int8", None), llama("f16"), _AS_STORED, *BENCHES[:2]
+_ONE_FILE = [replace(each, file="Q4_K_M.gguf") for each in _SAME_FILE]
 WORKLOADS = [
     *_short("3b", THINKER, *_ONE_FILE, rounds=5),
     *_large(),

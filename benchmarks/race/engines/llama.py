@@ -18,12 +18,14 @@ logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
 
 
 class LlamaCpp:
-    def __init__(self, model: Path, *, cache: str, threads: int) -> None:
+    def __init__(self, model: Path, *, cache: str, threads: int, repack: bool = True) -> None:
         llama_cpp.llama_backend_init()
         features = llama_cpp.llama_print_system_info().decode()
         widest = next((isa.lower() for isa in ("AVX512", "AVX2", "NEON") if f"{isa} = 1" in features), "portable")
         self.version = f"llama-cpp-python {llama_cpp.__version__} ({widest})"
-        self.model = llama_cpp.llama_model_load_from_file(bytes(Path(model)), llama_cpp.llama_model_default_params())
+        loading = llama_cpp.llama_model_default_params()
+        loading.use_extra_bufts = repack
+        self.model = llama_cpp.llama_model_load_from_file(bytes(Path(model)), loading)
         if not self.model:
             raise SystemExit(f"llama.cpp cannot load {model}")
         self.vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
