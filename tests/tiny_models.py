@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvfold.models.compute.entries import FloatEntry, MatrixEntry
-from kvfold.models.families import parse_spec
+from kvfold.models.files.spec import parse_spec
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0 to 2, and 2 is EOS
 ADDED_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>")  # the last four ids, not special, as in Qwen

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from kvfold import KvfoldError
 from kvfold.models import load_tokenizer
-from kvfold.models.files import fingerprint
+from kvfold.models.storage import fingerprint
 from tests.models.quantized.goldens import MODULE, golden
 from tests.models.running import IDS, load, logits
 from tests.tiny_models import save_checkpoint, save_tiny_model, tiny_model

@@ -19,7 +19,7 @@ from kvfold.models import Matrix, load_tokenizer, open_converted, open_files, pa
 from kvfold.models.compute import matrix
 from kvfold.models.files.converted import companion_files
 from kvfold.models.files.staging import staging_folder
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 from tests.kernels.schemes import SCHEMES, some_rows
 from tests.models.running import load, logits
 from tests.tiny_models import FAMILIES, save_tiny_model

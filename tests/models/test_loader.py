@@ -15,7 +15,7 @@ from kvfold.formats.weight_format import F32, INT4, INT8, WEIGHT_FORMATS
 from kvfold.kernels import get_backend
 from kvfold.models import Matrix, build_model, read_spec, requantize, weight_bytes
 from kvfold.models.compute import matrix
-from kvfold.models.files import fingerprint
+from kvfold.models.storage import fingerprint
 from tests.models.running import kl, load, logits
 from tests.tiny_models import save_checkpoint, save_tiny_model, tiny_config, tiny_weights
 

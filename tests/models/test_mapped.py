@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from kvfold import LLM, KvfoldError
 from kvfold.models import open_files, save_converted
-from kvfold.models.files.mapped import Watch
+from kvfold.models.storage.mapped import Watch
 from tests.models.gguf.test_architectures import parts
 from tests.models.gguf.writing import quantized, write
 from tests.models.running import IDS, load, logits

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from kvfold.formats.weight_format import INT8
 from kvfold.kernels import get_backend
 from kvfold.models.compute.matrix import pack_weight
-from kvfold.models.files import mappings
 from kvfold.models.files.checkpoint import read_safetensors
+from kvfold.models.storage import mappings
 
 
 def resident_bytes(path):

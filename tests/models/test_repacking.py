@@ -16,7 +16,7 @@ from kvfold.kernels.cpu import CpuBackend
 from kvfold.models.compute.matrix import keep_weight
 from kvfold.models.files.gguf.blocks import EXACT, stored_matrix
 from kvfold.models.files.gguf.header import FileTensor
-from kvfold.models.files.stored import PackedReader, StoredMatrix
+from kvfold.models.storage.stored import PackedReader, StoredMatrix
 from tests.kernels.schemes import SCHEMES
 
 FORMATS = (WEIGHT_FORMATS | SCHEMES).values()

@@ -13,7 +13,7 @@ from kvfold.kernels import get_backend
 from kvfold.kernels.reference import ReferenceBackend
 from kvfold.models import build_model, requantize, save_converted
 from kvfold.models.compute import matrix
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 from tests.kernels import oracle
 from tests.kernels.schemes import SCHEMES, some_rows
 from tests.models.running import IDS, kl, load, logits

@@ -14,7 +14,7 @@ from kvfold.kernels.weight import Weight
 from kvfold.models.compute.decoder import look_up
 from kvfold.models.compute.entries import MatrixEntry, Role
 from kvfold.models.compute.model import Model
-from kvfold.models.files.source import Progress
+from kvfold.models.progress import Progress
 
 # An attention sink's input can be a thousand times as long as other tokens'. Counted in full, it would drown them out.
 # Left out, its few huge channels look quiet and are rounded coarsely, though every later token depends on them.

@@ -14,8 +14,8 @@ from kvfold.formats.weight_format import WeightFormat
 from kvfold.formats.weights import Quantized, finite
 from kvfold.kernels.backend import Backend
 from kvfold.kernels.weight import ROW_BLOCK, Weight
-from kvfold.models.files.mappings import MAPPINGS
-from kvfold.models.files.stored import PackedReader, StoredMatrix
+from kvfold.models.storage.mappings import MAPPINGS
+from kvfold.models.storage.stored import PackedReader, StoredMatrix
 
 BLOCK_WEIGHTS = 2**20  # bounds what a back end, or calibration, holds in float32 at once
 PACKED_WEIGHTS = 2**25  # in one call that makes no copy: enough for many threads, and still soon over on Ctrl-C

@@ -16,9 +16,9 @@ from kvfold.models.compute.entries import AbsorbedEntry, Entry, FloatEntry, Matr
 from kvfold.models.compute.matrix import Matrix, Named, Unpacked, stored_blocks
 from kvfold.models.compute.recorder import Recorder
 from kvfold.models.compute.spec import ModelSpec
-from kvfold.models.files.fingerprint import Stamp, fingerprint
-from kvfold.models.files.mapped import Watch
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.fingerprint import Stamp, fingerprint
+from kvfold.models.storage.mapped import Watch
+from kvfold.models.storage.stored import StoredMatrix
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,7 +1,6 @@
 """The families. Each file, named after its `model_type`, turns that family's config.json into a `ModelSpec`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from kvfold.errors import Detail, KvfoldError, Option
@@ -29,7 +28,6 @@ from kvfold.models.families import (
     qwen3_moe,
     smollm3,
 )
-from kvfold.models.files.converted import saved_format
 from kvfold.models.multimodal import text_config
 from kvfold.models.text.rules import TokenizerRules
 
@@ -67,9 +65,8 @@ def parse_assistant(fields: Mapping[str, Any]) -> HeadSpec | None:
     return gemma4_assistant.read(Config(fields)) if str(fields.get("model_type")) in gemma4_assistant.TYPES else None
 
 
-def parse_spec(fields: Mapping[str, Any]) -> ModelSpec:
-    """The spec for the contents of a config.json, or of a transformers config's `to_dict()`."""
-    config = Config(text_config(fields))
+def family_of(config: Config) -> Callable[[Config], ModelSpec]:
+    """What reads this config of a text model."""
     family = config.fields.get("model_type")
     if family is None:
         raise config.lacks("model_type", Detail(f", which must be one of {', '.join(FAMILIES)}"))
@@ -83,5 +80,4 @@ def parse_spec(fields: Mapping[str, Any]) -> ModelSpec:
             Detail(f", only {', '.join(FAMILIES)}"),
             Detail("; load any other model with transformers and pass it to kvfold.optimize"),
         )
-    saved_weights = saved_format(config)
-    return replace(FAMILIES[family](config), saved_weights=saved_weights)
+    return FAMILIES[family]

@@ -15,10 +15,10 @@ from kvfold.models.compute.matrix import Unpacked
 from kvfold.models.compute.spec import EMBEDDING, HEAD, ModelSpec
 from kvfold.models.config import Config, read_json
 from kvfold.models.files.checkpoint import read_checkpoint
-from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.source import ADAPTER_CONFIG
-from kvfold.models.files.stored import StoredMatrix
 from kvfold.models.multimodal import text_names
+from kvfold.models.storage.mapped import rows_of
+from kvfold.models.storage.stored import StoredMatrix
 
 _ENDS = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 _PIECE = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_embedding_[AB]|base_layer\.weight)")

@@ -28,7 +28,6 @@ from kvfold.models.compute.matrix import (
 )
 from kvfold.models.compute.model import Model
 from kvfold.models.compute.spec import HEAD, ModelSpec
-from kvfold.models.files.mappings import MAPPINGS
 from kvfold.models.files.matching import (
     AbsorbedSource,
     FloatSource,
@@ -38,9 +37,10 @@ from kvfold.models.files.matching import (
     match_entries,
 )
 from kvfold.models.files.rounding import Calibrated, calibrated_format
-from kvfold.models.files.source import Progress
-from kvfold.models.files.stored import StoredMatrix
 from kvfold.models.multimodal import text_config, text_names
+from kvfold.models.progress import Progress
+from kvfold.models.storage.mappings import MAPPINGS
+from kvfold.models.storage.stored import StoredMatrix
 
 _Runs = list[Sequence[Unpacked]]  # for each part of a matrix, its rows in each matrix of the stack
 

@@ -9,9 +9,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvfold.errors import File, KvfoldError
-from kvfold.models.files.mappings import MAPPINGS
 from kvfold.models.files.source import shard_map, shard_set
 from kvfold.models.multimodal import head_names
+from kvfold.models.storage.mappings import MAPPINGS
 
 
 def checkpoint_files(entry: Path) -> list[Path]:

@@ -31,9 +31,9 @@ from kvfold.models.compute.matrix import (
 )
 from kvfold.models.files.checkpoint import read_safetensors
 from kvfold.models.files.checksum import verifying, write_checksum
-from kvfold.models.files.mapped import rows_of
-from kvfold.models.files.source import Progress
-from kvfold.models.files.stored import PackedReader, StoredMatrix
+from kvfold.models.progress import Progress
+from kvfold.models.storage.mapped import rows_of
+from kvfold.models.storage.stored import PackedReader, StoredMatrix
 
 VERSION = 2
 _LARGEST_BLOCK = 2**16  # columns, for which a table of every bit is still small

@@ -13,7 +13,6 @@ from kvfold.models.compute.matrix import Named
 from kvfold.models.config import Config, read_json
 from kvfold.models.files.container import VERSION, check_version, read_container, write_container
 from kvfold.models.files.interface import ModelFiles
-from kvfold.models.files.mapped import Watch
 from kvfold.models.files.quantized import read_scheme
 from kvfold.models.files.source import (
     CONFIG,
@@ -22,11 +21,12 @@ from kvfold.models.files.source import (
     TOKENIZER_FILES,
     WEIGHT_FILES,
     ModelFolder,
-    Progress,
     Source,
 )
 from kvfold.models.files.staging import remove_abandoned, staging_folder
 from kvfold.models.multimodal import head_names
+from kvfold.models.progress import Progress
+from kvfold.models.storage.mapped import Watch
 
 _SECTION = "quantization_config"
 _METHOD = "kvfold"

@@ -10,12 +10,11 @@ from kvfold.kernels.backend import Backend
 from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named
 from kvfold.models.config import Config, read_json
-from kvfold.models.families import parse_assistant, parse_spec
+from kvfold.models.families import parse_assistant
 from kvfold.models.files.adapter import merge_adapter, read_adapter_config
 from kvfold.models.files.checkpoint import checkpoint_files, read_checkpoint, read_head
 from kvfold.models.files.container import read_container
 from kvfold.models.files.converted import saved_format
-from kvfold.models.files.mapped import Watch
 from kvfold.models.files.quantized import Scheme, import_tensors, read_scheme
 from kvfold.models.files.source import (
     ADAPTER_CONFIG,
@@ -23,9 +22,11 @@ from kvfold.models.files.source import (
     TOKENIZER_FILES,
     VOCABULARY_FILES,
     ModelFolder,
-    Progress,
 )
+from kvfold.models.files.spec import parse_spec
 from kvfold.models.multimodal import head_names, text_config
+from kvfold.models.progress import Progress
+from kvfold.models.storage.mapped import Watch
 
 
 class FolderFiles:

@@ -18,9 +18,10 @@ from kvfold.models.files.gguf.names import parts_of
 from kvfold.models.files.hub import cached_repos, snapshots
 from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.loader import DEFAULT_WEIGHTS
-from kvfold.models.files.mapped import Watch
 from kvfold.models.files.matching import match_entries
-from kvfold.models.files.source import CONFIG, WEIGHT_FILES, Progress
+from kvfold.models.files.source import CONFIG, WEIGHT_FILES
+from kvfold.models.progress import Progress
+from kvfold.models.storage.mapped import Watch
 
 _GEMMA4 = re.compile(r"gemma-4-(e\d+b|\d+b(-a\d+b)?)-it", re.I)
 _DRAFT_FILE = re.compile(r"^mtp-|assistant", re.I)

@@ -3,14 +3,13 @@
 import glob
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from kvfold.errors import KvfoldError
-
-Progress = Callable[[str, int, int], None]  # (stage, done, total)
+from kvfold.models.progress import Progress
 
 
 def without_host(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named
-from kvfold.models.files.mapped import Watch
+from kvfold.models.storage.mapped import Watch
 
 
 @runtime_checkable

@@ -12,14 +12,15 @@ from kvfold.kernels.backend import Backend
 from kvfold.models.compute.model import Model
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
-from kvfold.models.families import parse_spec
 from kvfold.models.files.builder import build_model, check_tensors
 from kvfold.models.files.folder import FolderFiles
 from kvfold.models.files.generation import eos_ids, sampling_defaults
 from kvfold.models.files.gguf.finding import find_gguf
 from kvfold.models.files.interface import ModelFiles
-from kvfold.models.files.source import ADAPTER_CONFIG, GENERATION_CONFIG, ModelFolder, Progress, Source
+from kvfold.models.files.source import ADAPTER_CONFIG, GENERATION_CONFIG, ModelFolder, Source
+from kvfold.models.files.spec import parse_spec
 from kvfold.models.multimodal import text_config
+from kvfold.models.progress import Progress
 
 DEFAULT_WEIGHTS = "int8"
 

@@ -12,10 +12,10 @@ from kvfold.errors import KvfoldError
 from kvfold.models.compute.entries import AbsorbedEntry, Entry, FloatEntry, MatrixEntry, TableEntry
 from kvfold.models.compute.matrix import Matrix, Named, Parts, Unpacked, is_order, select_runs, split_runs, unstack
 from kvfold.models.compute.spec import EMBEDDING, HEAD, ModelSpec
-from kvfold.models.families import parse_spec
-from kvfold.models.files.mappings import MAPPINGS
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.files.spec import parse_spec
 from kvfold.models.multimodal import text_names
+from kvfold.models.storage.mappings import MAPPINGS
+from kvfold.models.storage.stored import StoredMatrix
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -9,10 +9,10 @@ from kvfold.formats.weight_format import F16, F32, matrix_bytes
 from kvfold.models.compute.entries import FloatEntry, MatrixEntry, Role
 from kvfold.models.compute.matrix import Parts, Unpacked
 from kvfold.models.compute.spec import HEAD
-from kvfold.models.families import parse_spec
 from kvfold.models.files.checkpoint import read_safetensors
 from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.matching import AbsorbedSource, MatrixSource, TableSource, match_entries
+from kvfold.models.files.spec import parse_spec
 from kvfold.models.multimodal import head_names
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from kvfold.errors import File, KvfoldError, Option
 from kvfold.models.config import read_json
 from kvfold.models.files.gguf.names import models_among, tag_of
-from kvfold.models.files.hub import Progress as Progress
 from kvfold.models.files.hub import (
     download,
     hub_errors,
@@ -23,6 +22,7 @@ from kvfold.models.files.hub import (
     without_host,
 )
 from kvfold.models.multimodal import head_names, text_names
+from kvfold.models.progress import Progress
 
 Source = str | os.PathLike[str]
 

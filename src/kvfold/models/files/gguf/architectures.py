@@ -10,7 +10,7 @@ from torch import Tensor
 from kvfold.models.compute.matrix import Unpacked
 from kvfold.models.files.gguf import configs
 from kvfold.models.files.gguf.keys import Fields, Keys
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 
 # Takes the config, a tensor's name without its layer or suffix, and the tensor. Only vectors come as floats.
 Undo = Callable[[Fields, str, Unpacked], Unpacked]

@@ -20,8 +20,8 @@ from kvfold.formats.packing import Bytes, Packing
 from kvfold.formats.weight_format import INT5, WeightFormat
 from kvfold.formats.weights import CODE_DTYPES, FLOAT_FORMATS, Quantized
 from kvfold.models.files.gguf.header import FileTensor
-from kvfold.models.files.mapped import take_rows
-from kvfold.models.files.stored import PackedReader, StoredMatrix
+from kvfold.models.storage.mapped import take_rows
+from kvfold.models.storage.stored import PackedReader, StoredMatrix
 
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _Fields = dict[str, NDArray[Any]]

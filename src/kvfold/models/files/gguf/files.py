@@ -15,7 +15,7 @@ from kvfold.kernels.backend import Backend
 from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named, Parts, Unpacked, naming
 from kvfold.models.config import Config
-from kvfold.models.families import parse_assistant, parse_spec, tokenizer_rules
+from kvfold.models.families import parse_assistant, tokenizer_rules
 from kvfold.models.files.gguf.architectures import ARCHITECTURES, Architecture
 from kvfold.models.files.gguf.blocks import FLOATS, WIDE, WIDENED
 from kvfold.models.files.gguf.head import head_tensors, model_tensors
@@ -23,7 +23,8 @@ from kvfold.models.files.gguf.header import Contents, read_set
 from kvfold.models.files.gguf.keys import Fields, Keys, common_fields
 from kvfold.models.files.gguf.names import parts_of
 from kvfold.models.files.gguf.tensors import checkpoint_tensors
-from kvfold.models.files.mapped import Watch
+from kvfold.models.files.spec import parse_spec
+from kvfold.models.storage.mapped import Watch
 from kvfold.models.text.gguf import stop_ids, tokenizer_files
 
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}

@@ -9,7 +9,8 @@ from kvfold.errors import File, KvfoldError, Option
 from kvfold.models.files import ollama
 from kvfold.models.files.gguf.names import models_among, parts_of, tag_of, tagged
 from kvfold.models.files.hub import download, files_in, known_files, list_files, snapshots, without_host
-from kvfold.models.files.source import Progress, Source
+from kvfold.models.files.source import Source
+from kvfold.models.progress import Progress
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
 

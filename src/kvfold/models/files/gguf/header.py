@@ -21,7 +21,7 @@ from kvfold.formats.catalog import round_up
 from kvfold.formats.packing import Bytes
 from kvfold.models.config import Config
 from kvfold.models.files.gguf.names import parts_of
-from kvfold.models.files.mappings import MAPPINGS
+from kvfold.models.storage.mappings import MAPPINGS
 
 # Several times what the largest vocabularies need. They bound the memory that a wrong count in a large file can take.
 MAX_ITEMS, MAX_STRING = 2**21, 2**26

@@ -15,7 +15,7 @@ from kvfold.models.files.gguf.architectures import NAMES, Architecture
 from kvfold.models.files.gguf.blocks import stored_matrix
 from kvfold.models.files.gguf.header import FileTensor
 from kvfold.models.files.gguf.keys import Fields
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 
 _Shape = tuple[int, ...]
 _THEIRS = re.compile(r"(?:blk\.(?P<layer>\d{1,9})\.)?(?P<stem>.*?)(?:\.weight|\.bias)?", re.DOTALL)

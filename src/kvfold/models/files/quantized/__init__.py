@@ -10,8 +10,8 @@ from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
 from kvfold.models.files.quantized import awq, compressed_tensors, fp4, fp8, gptq, mlx, mlx_layout
 from kvfold.models.files.quantized.unread import Importer, Unread
-from kvfold.models.files.stored import StoredMatrix
 from kvfold.models.multimodal import text_names
+from kvfold.models.storage.stored import StoredMatrix
 
 _METHODS: Mapping[str, Callable[[Config], Importer]] = {
     "awq": awq.importer,

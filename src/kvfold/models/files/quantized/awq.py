@@ -12,7 +12,7 @@ from torch import Tensor
 from kvfold.models.config import Config
 from kvfold.models.files.quantized.packing import SCALES, WHOLE, Coding, Rows, columns_of, fit, span
 from kvfold.models.files.quantized.unread import MATRIX, Importer, Unread
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where a word holds each of its eight rows
 

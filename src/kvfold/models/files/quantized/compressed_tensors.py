@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kvfold.errors import KvfoldError
 from kvfold.models.config import Config
-from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.quantized import fp4, fp8
 from kvfold.models.files.quantized.packing import (
     SCALES,
@@ -25,7 +24,8 @@ from kvfold.models.files.quantized.packing import (
     unpack,
 )
 from kvfold.models.files.quantized.unread import MATRIX, Importer, Unread
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.mapped import rows_of
+from kvfold.models.storage.stored import StoredMatrix
 
 _KINDS = ("pack", "int", "float", "naive", "mxfp4-pack", "nvfp4-pack", "mxfp8")
 _FORMATS = ("dense", "mixed-precision", *(f"{kind}-quantized" for kind in _KINDS))

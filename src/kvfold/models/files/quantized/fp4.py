@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kvfold.models.config import Config
-from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.quantized.packing import Coding, Rows, fit, unpack
 from kvfold.models.files.quantized.unread import STACK, Importer, Unread
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.mapped import rows_of
+from kvfold.models.storage.stored import StoredMatrix
 
 _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1's values are then whole; scales are halved
 _MXFP4 = Coding(name="mxfp4", bits=4, table=_DOUBLED, group=32, scales=torch.bfloat16)

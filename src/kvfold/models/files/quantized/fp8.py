@@ -13,11 +13,11 @@ from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import Element
 from kvfold.formats.weights import NOT_FINITE
 from kvfold.models.config import Config
-from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.quantized.fp4 import powers_of_two
 from kvfold.models.files.quantized.packing import SCALES, WHOLE, Coding, Grid, Rows, fit
 from kvfold.models.files.quantized.unread import MATRIX, STACK, Importer, Unread
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.mapped import rows_of
+from kvfold.models.storage.stored import StoredMatrix
 
 CODES = {torch.float8_e4m3fn: Element.FP8_E4M3, torch.float8_e5m2: Element.FP8_E5M2}
 SCALE_DTYPES = (*SCALES, torch.uint8, torch.float8_e8m0fnu)

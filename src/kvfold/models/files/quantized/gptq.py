@@ -24,7 +24,7 @@ from kvfold.models.files.quantized.packing import (
     unpack,
 )
 from kvfold.models.files.quantized.unread import MATRIX, Importer, Unread
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 
 _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # a word with 1 in each field
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from kvfold.errors import KvfoldError
 from kvfold.models.config import Config
-from kvfold.models.files.mapped import rows_of
 from kvfold.models.files.quantized import fp4, fp8, mlx_layout
 from kvfold.models.files.quantized.packing import SCALES, Coding, Grid, Rows, fit, unpack
 from kvfold.models.files.quantized.unread import MATRIX, STACK, Importer, Unread
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.mapped import rows_of
+from kvfold.models.storage.stored import StoredMatrix
 
 
 def importer(config: Config) -> Importer:

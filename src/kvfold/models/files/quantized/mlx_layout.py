@@ -13,7 +13,7 @@ from kvfold.formats.weights import Quantized
 from kvfold.models.compute.entries import AbsorbedEntry, FloatEntry, MatrixEntry, TableEntry
 from kvfold.models.compute.matrix import Unpacked
 from kvfold.models.compute.spec import ModelSpec
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 
 _EXPERTS = re.compile(r"\.(switch_mlp|experts\.switch_glu)\.")
 _SHIFTED_NORMS = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".q_norm", ".k_norm")

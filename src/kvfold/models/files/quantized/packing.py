@@ -14,7 +14,7 @@ from kvfold.formats.catalog import Element, round_up
 from kvfold.formats.weight_format import WeightFormat
 from kvfold.formats.weights import Quantized
 from kvfold.models.compute.matrix import naming
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 
 SCALES = {torch.float16: Element.F16, torch.bfloat16: Element.BF16, torch.float32: Element.F32}
 WHOLE = -1  # as the size of a group, which is how configs spell it

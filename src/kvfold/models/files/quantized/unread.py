@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvfold.errors import KvfoldError
 from kvfold.models.compute.spec import ModelSpec
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.stored import StoredMatrix
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from torch import Tensor
 from kvfold.errors import File, KvfoldError
 from kvfold.formats.weight_format import F32
 from kvfold.formats.weights import FLOAT_FORMATS, Quantized
-from kvfold.models.files.fingerprint import stamp_files
-from kvfold.models.files.stored import StoredMatrix
+from kvfold.models.storage.fingerprint import stamp_files
+from kvfold.models.storage.stored import StoredMatrix
 
 # Set inside `Watch.reading`. Every format's reader ends in `take_rows`, so none of them has to pass a watch along.
 _WATCHED = ContextVar("watched", default=False)
