@@ -7,7 +7,7 @@ import numpy as np
 from kvfold.chat.constraint import GrammarCompiler
 from kvfold.chat.forms import FORMS
 from kvfold.chat.grammar import reply_grammar
-from kvfold.chat.parser import ReplyParser, joined
+from kvfold.chat.parser import ReplyParser
 from kvfold.chat.request import Chat, Tool
 
 TOKENS = [bytes([byte]) for byte in range(256)] + [b"<eos>", b"<eot>", b"<tool_call>", b"</think>", b'{"']
@@ -30,7 +30,8 @@ def parse(parts, tools=(), form="hermes", **options):
             calls[-1][1] += piece.text
         elif piece.kind == "called":
             calls[-1].pop()
-    return joined(pieces, "reasoning"), joined(pieces, "content"), calls
+    texts = ("".join(piece.text for piece in pieces if piece.kind == kind) for kind in ("reasoning", "content"))
+    return *texts, calls
 
 
 def compiled(form="hermes", *, thinking=False, may_think=False, encode=lambda text: list(text.encode()), **fields):

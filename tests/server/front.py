@@ -5,7 +5,7 @@ import json
 
 import httpx
 
-from kvfold.chat.parser import Piece
+from kvfold.chat.events import Assembler, Piece
 from kvfold.server.app import create_app
 from kvfold.server.options import ServerOptions
 from kvfold.server.service import Accepted, Delta, Status
@@ -14,11 +14,18 @@ HELLO = [{"role": "user", "content": "Hello"}]
 CHAT_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 
 
+def deltas(*pieces, ending="stop", scores=()):
+    """A reply with a token for each (kind, text), and one that ends it."""
+    assembler = Assembler()
+    made = [Delta(0, [*assembler.add([Piece(*piece)])], [*scores], 1) for piece in pieces]
+    return [*made, Delta(0, [*assembler.finish(ending)], [], 1)]
+
+
 class Script:
     """A service that gives every job the same events."""
 
     def __init__(self, *events):
-        self._events = events or [Delta(0, [Piece("content", "a")], [], 1, "stop")]
+        self._events = events or deltas(("content", "a"))
 
     async def generate(self, job):
         yield [Accepted("model", 1)]

@@ -7,11 +7,11 @@ import httpx
 import pytest
 
 from kvfold import KvfoldError
-from kvfold.chat.parser import Piece
 from kvfold.server import exchange
 from kvfold.server.app import create_app
 from kvfold.server.options import ServerOptions
-from kvfold.server.service import Accepted, Delta, Status
+from kvfold.server.service import Accepted, Status
+from tests.server.front import deltas
 from tests.server.process import PATIENCE
 
 
@@ -26,10 +26,11 @@ class Service:
         yield [Accepted("model", 1)]
         for _ in range(self._silence):
             await asyncio.wait_for(self.writes.acquire(), PATIENCE)
-        yield [Delta(0, [Piece("content", "a\u2028\n\ndata: b")], [], 1)]
+        text, end = deltas(("content", "a\u2028\n\ndata: b"))
+        yield [text]
         if self._error:
             raise self._error
-        yield [Delta(0, [], [], 1, "stop")]
+        yield [end]
 
     async def status(self):
         return self._workers

@@ -6,13 +6,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from kvfold.chat.parser import Piece
 from kvfold.server import limits
 from kvfold.server.apis import ChatRequest, MessagesRequest, ResponsesRequest
 from kvfold.server.errors import ApiError
 from kvfold.server.options import ServerOptions
-from kvfold.server.service import Accepted, Delta
-from tests.server.front import HELLO
+from kvfold.server.service import Accepted
+from tests.server.front import HELLO, deltas
 
 BILLING = "x-anthropic-billing-header: cc_version=2.1.0.abc; cch=12345;"
 
@@ -131,7 +130,8 @@ def test_tools_that_items_bring_can_be_called():
     assert turns(chat) == [("user", "Hello"), ("assistant", ""), ("tool", "The tool clock.now is available.")]
     assert chat.messages[1]["tool_calls"][0]["function"] == {"name": "tool_search", "arguments": {"query": "time"}}
     answer = ResponsesRequest.parse(json.dumps(fields).encode()).answer(Accepted("model", 1))
-    answer.keep(Delta(0, [Piece("call", "clock.now"), Piece("called", "")], [], 1, "tool_calls"))
+    for delta in deltas(("call", "clock.now"), ("called", "")):
+        answer.keep(delta)
     assert {"namespace": "clock", "name": "now"}.items() <= answer.whole()["output"][0].items()
 
 

@@ -11,12 +11,11 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from kvfold.chat.parser import Piece
 from kvfold.engine.results import Chunk, TokenLogprob
 from kvfold.server.deltas import Choice, DeltaWriter
 from kvfold.server.errors import Failure
 from kvfold.server.service import Delta, ScoredToken
-from tests.server.front import CHAT_ROUTES, HELLO, Front, Script
+from tests.server.front import CHAT_ROUTES, HELLO, Front, Script, deltas
 
 SCORE = ScoredToken(b"a", b"a", -1.0, [(b"a", -1.0), (b"\xe2", -2.0)])
 TYPES = {
@@ -41,7 +40,7 @@ FIELDS = {
 
 
 def reply(*pieces, ending="stop"):
-    return Script(*(Delta(0, [Piece(*piece)], [SCORE], 1) for piece in pieces), Delta(0, [], [], 1, ending))
+    return Script(*deltas(*pieces, ending=ending, scores=[SCORE]))
 
 
 def call(name, arguments):
@@ -50,7 +49,7 @@ def call(name, arguments):
 
 REPLIES = {
     "thought": reply(("reasoning", "Hm."), ("content", "Yes."), ("stop", ";")),
-    "calls": reply(*call("f", "{}"), *call("patch", '{"input": "a"}'), *call("space.f", "{}"), ending="tool_calls"),
+    "calls": reply(*call("f", "{}"), *call("patch", '{"input": "a"}'), *call("space.f", "{}")),
     "cut in a thought": reply(("reasoning", "Hm"), ending="length"),
     "cut in a call": reply(("call", "patch"), ("arguments", '{"input": "a'), ending="length"),
     "odd arguments": reply(*call("patch", '{"a": 1e999, "input": "\\ud83d"}'), *call("patch", "[NaN"), ending="length"),
@@ -136,7 +135,7 @@ def test_unstreamed_logprobs_leave_nothing_for_the_collector_to_walk(path, field
                 counts.append(len(gc.get_objects()))
             finally:
                 gc.unfreeze()
-            yield [Delta(0, [], [], 0, "length")]
+            yield deltas(ending="length")
 
     scores = Front(Long()).ask(path, **fields)["choices"][0]["logprobs"]
     assert {len(values) for values in scores.values() if values} == {tokens}

@@ -8,7 +8,6 @@ import jsonschema
 import pytest
 
 from kvfold import LLM
-from kvfold.chat.parser import joined
 from kvfold.server import inbox
 from kvfold.server.apis import ChatRequest, CompletionRequest
 from kvfold.server.errors import Failure
@@ -141,9 +140,7 @@ def test_a_long_echo_comes_in_small_batches_and_others_run_between_them(tmp_path
     turns = 0
     with LLM(save_tiny_model(tmp_path), threads=1) as llm:
         deltas = asyncio.run(count_turns_during(read(llm)))
-        assert joined([piece for delta in deltas for piece in delta.pieces], "content").startswith(
-            llm.tokenizer.decode(prompt)
-        )
+        assert "".join(delta.echo for delta in deltas) == llm.tokenizer.decode(prompt)
     assert (sizes.total(), sum(delta.new_tokens for delta in deltas)) == (len(prompt) + 1, 1)
     assert max(sizes.values()) <= 128
 

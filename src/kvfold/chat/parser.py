@@ -1,37 +1,24 @@
 """Splits a reply, as it is made, into thoughts, content and tool calls."""
 
-import json
-import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import regex
 
 from kvfold.chat import forms
 from kvfold.chat.cursor import SPACE, Cursor, Match, Pattern, Reader, exact, loose
+from kvfold.chat.events import Piece, PieceKind, called_functions
 from kvfold.chat.expansion import arguments_of
 from kvfold.chat.forms import ARGUMENTS, Block, Form
-from kvfold.chat.request import Json, Tool
+from kvfold.chat.request import Tool
 from kvfold.chat.values import BrokenCallError, ValueReader
-
-# "call" starts a call, and its text is the name. "arguments" are JSON, and "called" follows once they are whole.
-# "stop" comes from the engine: it is the stop string that ended the reply.
-Kind = Literal["content", "reasoning", "call", "arguments", "called", "stop"]
 
 _STRAY_NAME = r'([^"]{1,256}+)' + forms.STRAY_AFTER_NAME
 _STRAY_IN_TAG = regex.compile(forms.STRAY_IN_TAG + _STRAY_NAME)
 _STRAY_FIRST = regex.compile(forms.STRAY_ON_LINE + _STRAY_NAME)
 _STRAY_ON_LINE = regex.compile(r"\n" + _STRAY_FIRST.pattern)
 _STRAY_CLOSINGS = [regex.compile(SPACE + pattern) for pattern in (r"\]", r"</[^<>\s]{1,32}>", r"```(?![a-z])")]
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    kind: Kind
-    text: str
-    end: int = field(default=0, compare=False)  # where it ends in the text that was fed
 
 
 class _ContentParser:
@@ -165,7 +152,7 @@ class _ContentParser:
         self._space.clear()
         self._trim = True
 
-    def _emit_text(self, kind: Kind, text: str, behind: int = 0) -> None:
+    def _emit_text(self, kind: PieceKind, text: str, behind: int = 0) -> None:
         text = text.lstrip() if self._trim else text
         self._trim = self._trim and not text
         if kept := text.rstrip() if kind == "reasoning" or self._tools else text:
@@ -173,7 +160,7 @@ class _ContentParser:
             self._space.clear()
         self._space.append(text[len(kept) :])
 
-    def _emit(self, kind: Kind, text: str, behind: int = 0) -> None:
+    def _emit(self, kind: PieceKind, text: str, behind: int = 0) -> None:
         if text:
             self._pieces.append(Piece(kind, text, self._cursor.offset - behind))
 
@@ -244,36 +231,8 @@ class ReplyParser(_ContentParser):
     def _held_calls(self) -> list[Piece]:
         """No grammar applies inside a thought, so these are checked against their schemas here."""
         pieces = self._new_trial().feed(self._held, last=True) if self._trial else []
-        calls = [call["function"] for call in CallCollector().add(pieces)]
+        calls = called_functions(pieces)
         whole = len(calls) == sum(piece.kind in ("call", "content") for piece in pieces)
         tools = [(self._tools.get(call["name"]), call["arguments"]) for call in calls]
         valid = (tool and arguments_of(tool).admits(arguments) for tool, arguments in tools)
         return pieces if whole and (self._parallel or len(calls) == 1) and all(valid) else []
-
-
-class CallCollector:
-    """Joins pieces into whole calls, in the shape that a message takes."""
-
-    def __init__(self) -> None:
-        self._parts: list[str] = []  # the name, and then the arguments
-
-    def add(self, pieces: Iterable[Piece]) -> list[Json]:
-        """The calls that these pieces complete."""
-        calls = []
-        for piece in pieces:
-            if piece.kind == "call":
-                self._parts = [piece.text]
-            elif piece.kind == "arguments":
-                self._parts.append(piece.text)
-            elif piece.kind == "called":
-                function = {"name": self._parts[0], "arguments": json.loads("".join(self._parts[1:]))}
-                calls.append({"id": new_id("call_"), "type": "function", "function": function})
-        return calls
-
-
-def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex[:24]
-
-
-def joined(pieces: Iterable[Piece], kind: Kind) -> str:
-    return "".join(piece.text for piece in pieces if piece.kind == kind)

@@ -7,8 +7,9 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from kvfold.chat.events import called_functions
 from kvfold.chat.forms import FORMS, THOUGHTS, Form
-from kvfold.chat.parser import CallCollector, ReplyParser
+from kvfold.chat.parser import ReplyParser
 from kvfold.chat.request import Json, Tool
 from kvfold.errors import KvfoldError
 from kvfold.models.text.sandbox import RunawayTemplateError
@@ -175,7 +176,7 @@ class Template:
         if not form.signs or "probed" not in self._written_call:
             return True
         pieces = ReplyParser(form, [Tool.read(_TOOL)]).feed(self._written_call, last=True)
-        return [call["function"] for call in CallCollector().add(pieces)] == [_FUNCTION]
+        return called_functions(pieces) == [_FUNCTION]
 
     @cached_property
     def _written_call(self) -> str:

@@ -8,8 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from kvfold.cache.prefix import CachedSequence
-from kvfold.chat.parser import CallCollector, joined
-from kvfold.chat.request import Json
+from kvfold.chat.events import Assembler, Item, added_text, closed_items, whole_calls, whole_text
 from kvfold.engine.options import Options
 from kvfold.engine.results import Chunk, Completion, FinishReason, Timings, TokenLogprob
 from kvfold.engine.sampling import Mask, Sampling
@@ -65,8 +64,7 @@ class Request:
     _texts: list[str] = field(default_factory=list)  # one for each token of the reply
     _sent: int = 0  # tokens of the reply that have gone out in chunks
     _sent_pieces: int = 0
-    _collector: CallCollector = field(default_factory=CallCollector)
-    _calls: list[Json] = field(default_factory=list)
+    _assembler: Assembler = field(default_factory=Assembler)
 
     @property
     def backlog(self) -> int:
@@ -118,10 +116,9 @@ class Request:
             self._first_token = now
         pieces = [] if self.detokenizer is None else self.detokenizer.pieces
         new, self._sent_pieces = pieces[self._sent_pieces :], len(pieces)
-        calls = self._collector.add(new)
-        self._calls += calls
-        completion = None
+        events, items, completion = [*self._assembler.add(new)], self._assembler.items, None
         if self.finish_reason is not None:
+            events += self._assembler.finish(self.finish_reason)
             completion = Completion(
                 text="".join(self._texts),
                 token_ids=self.tokens[self.prompt_tokens :],
@@ -131,9 +128,9 @@ class Request:
                 logprobs=self.logprobs,
                 prompt_logprobs=self.prompt_logprobs,
                 timings=Timings(self.started - self.created, self._first_token - self.started, now - self._first_token),
-                content=joined(pieces, "content"),
-                reasoning=joined(pieces, "reasoning"),
-                tool_calls=self._calls,
+                content=whole_text(items, "content"),
+                reasoning=whole_text(items, "reasoning"),
+                tool_calls=[*map(Item.as_tool_call, whole_calls(items))],
             )
         return Chunk(
             "".join(self._texts[start:]),
@@ -141,10 +138,10 @@ class Request:
             None if self.logprobs is None else self.logprobs[start:],
             None if start else self.prompt_logprobs,
             completion,
-            joined(new, "content"),
-            joined(new, "reasoning"),
-            calls,
-            new,
+            added_text(events, "content"),
+            added_text(events, "reasoning"),
+            [*map(Item.as_tool_call, whole_calls(closed_items(events)))],
+            events,
         )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kvfold.chat.parser import Piece
+from kvfold.chat.events import ReplyEvent
 
 FinishReason = Literal["stop", "length"]
 
@@ -55,7 +55,7 @@ class Chunk:
     content: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # those that this step completed
-    _pieces: list[Piece] = field(default_factory=list, repr=False)  # in order, with calls as far as they have come
+    _events: list[ReplyEvent] = field(default_factory=list, repr=False)  # what the last three are made from
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -4,7 +4,8 @@ import codecs
 from collections import deque
 from collections.abc import Collection, Sequence
 
-from kvfold.chat.parser import Piece, ReplyParser
+from kvfold.chat.events import Piece
+from kvfold.chat.parser import ReplyParser
 from kvfold.models import Tokenizer
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from kvfold.chat.parser import Piece
 from kvfold.engine.results import Chunk, TokenLogprob
 from kvfold.models import Tokenizer
 from kvfold.server.service import BATCH_SIZE, Delta, Event, ScoredToken
@@ -27,22 +26,18 @@ class DeltaWriter:
 
     def __init__(self, index: int, choice: Choice, tokenizer: Tokenizer | None) -> None:
         self._index, self._choice, self._tokenizer = index, choice, tokenizer
-        self._echo = [Piece("content", choice.echo)] if choice.echo else []  # until the first delta takes it
+        self._echo = choice.echo  # until the first delta takes it
 
     def write(self, chunk: Chunk) -> Iterator[Delta]:
         """One delta, after as many more as a long prompt's logprobs need."""
-        echo, self._echo = self._echo, []
+        echo, self._echo = self._echo, ""
         prompt = self._scored_prompt(chunk.prompt_logprobs) if chunk.prompt_logprobs else iter(())
         while len(scored := list(islice(prompt, _PROMPT_SCORES))) == _PROMPT_SCORES:
-            yield Delta(self._index, echo, scored, 0)
-            echo = []
+            yield Delta(self._index, [], scored, 0, echo)
+            echo = ""
         scored += map(self._scored, chunk.logprobs or ())
-        delta = Delta(self._index, echo + chunk._pieces, scored, len(chunk.token_ids))
-        if done := chunk.completion:
-            reason = "tool_calls" if done.tool_calls and done.finish_reason == "stop" else done.finish_reason
-            cached = done.cached_tokens if self._choice.sample == 0 else 0
-            delta = replace(delta, finish_reason=reason, cached_tokens=cached)
-        yield delta
+        cached = chunk.completion.cached_tokens if chunk.completion and self._choice.sample == 0 else 0
+        yield Delta(self._index, chunk._events, scored, len(chunk.token_ids), echo, cached)
 
     def _scored_prompt(self, logprobs: Sequence[TokenLogprob | None]) -> Iterator[ScoredToken]:
         echo, offset = self._choice.echo.encode(), 0

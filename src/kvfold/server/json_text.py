@@ -1,9 +1,11 @@
 """JSON as the server reads and writes it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 # An escaped backslash and a whole pair are matched too, so that neither is taken for the start of a lone half.
 _ESCAPES = re.compile(rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
@@ -21,6 +23,25 @@ def mend_surrogates(data: bytes) -> bytes:
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
     return _ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+
+
+def read_arguments(text: str, *, cut_strings: bool = False) -> dict[str, Any]:
+    """A call's arguments, as far as they can be read. `cut_strings` keeps a string that has no end."""
+    partial: Literal["trailing-strings", "on"] = "trailing-strings" if cut_strings else "on"
+    try:
+        read = from_json(mend_surrogates(text.encode()), allow_partial=partial)
+    except ValueError:
+        return {}
+    return read if isinstance(read, dict) else {}
+
+
+def arguments_object(text: str) -> dict[str, Any] | Encoded:
+    """A whole call's arguments go out as the model wrote them, so a number that no float holds stays what it was."""
+    data = mend_surrogates(text.encode())
+    with suppress(ValueError):
+        if data and isinstance(from_json(data, allow_inf_nan=False), dict):
+            return Encoded(data)
+    return read_arguments(text)
 
 
 def encode(value: object, *, only_ascii: bool = False) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from kvfold.chat.parser import Piece
+from kvfold.chat.events import Finished, ReplyEvent
 from kvfold.chat.request import Chat
 from kvfold.server.errors import Failure
 
@@ -48,11 +48,15 @@ class Delta:
     """More of one choice."""
 
     index: int
-    pieces: list[Piece]
+    events: list[ReplyEvent]
     logprobs: list[ScoredToken]
     new_tokens: int
-    finish_reason: str | None = None
+    echo: str = ""  # the prompt's text, in a choice's first delta
     cached_tokens: int = 0  # given once for each prompt
+
+    @property
+    def finished(self) -> Finished | None:
+        return last if self.events and isinstance(last := self.events[-1], Finished) else None
 
     @property
     def size(self) -> int:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kvfold.chat.parser import joined, new_id
+from kvfold.chat.events import Added, Item, ItemKind, Opened, added_text, whole_text
 from kvfold.chat.request import Chat, Json
 from kvfold.server import limits
 from kvfold.server.apis import base
@@ -13,6 +13,8 @@ from kvfold.server.apis.choices import ChoicesAnswer, ChoicesRequest, token_text
 from kvfold.server.errors import ApiError
 from kvfold.server.options import ServerOptions
 from kvfold.server.service import Accepted, Delta, Job
+
+_TEXTS: dict[str, ItemKind] = {"content": "content", "reasoning_content": "reasoning"}
 
 
 class FunctionCall(Body):
@@ -171,35 +173,28 @@ class ChatAnswer(ChoicesAnswer):
 
     def __init__(self, request: ChatRequest, accepted: Accepted) -> None:
         super().__init__(request, accepted, scored=request.logprobs)
-        self._calls_made = [0] * request.n
 
     def opening(self) -> bytes:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return b"".join(event(self._chunk([{"index": index} | choice])) for index in range(self._request.n))
 
-    def _text(self, delta: Delta) -> Json:
-        texts = {"content": joined(delta.pieces, "content"), "reasoning_content": joined(delta.pieces, "reasoning")}
-        message: Json = {field: text for field, text in texts.items() if text}
-        calls = self._calls(delta)
-        if self._request.stream:
-            indexed = [{"index": index} | call for index, call in calls.items()]
-            return {"delta": message | {"tool_calls": indexed} if calls else message}
-        if calls:
-            message["tool_calls"] = list(calls.values())
-        return {"message": {"role": "assistant", "content": None if calls else ""} | message}
-
-    def _calls(self, delta: Delta) -> dict[int, Json]:
-        """The calls that the delta starts or continues, by their place in the choice."""
+    def _new_text(self, delta: Delta) -> Json:
+        message: Json = {field: text for field, kind in _TEXTS.items() if (text := added_text(delta.events, kind))}
         calls: dict[int, Json] = {}
-        for piece in delta.pieces:
-            made = self._calls_made[delta.index]
-            if piece.kind == "call":
-                function = {"name": piece.text, "arguments": ""}
-                calls[made] = {"id": new_id("call_"), "type": "function", "function": function}
-                self._calls_made[delta.index] += 1
-            elif piece.kind == "arguments":
-                calls.setdefault(made - 1, {"function": {"arguments": ""}})["function"]["arguments"] += piece.text
-        return calls
+        for each in delta.events:
+            if isinstance(each, Opened) and each.item.kind == "call":
+                calls[each.item.call_index] = _call(each.item)
+            elif isinstance(each, Added) and each.item.kind == "call":
+                call = calls.setdefault(each.item.call_index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += each.text
+        indexed = [{"index": index} | call for index, call in calls.items()]
+        return {"delta": message | {"tool_calls": indexed} if calls else message}
+
+    def _whole_text(self, echo: str, items: list[Item]) -> Json:
+        message: Json = {field: text for field, kind in _TEXTS.items() if (text := whole_text(items, kind))}
+        if calls := [_call(item) for item in items if item.kind == "call"]:
+            message["tool_calls"] = calls
+        return {"message": {"role": "assistant", "content": None if calls else ""} | message}
 
     def _logprobs(self, delta: Delta) -> Json:
         def entry(token: bytes, logprob: float | None) -> Json:
@@ -210,3 +205,7 @@ class ChatAnswer(ChoicesAnswer):
             for scored in delta.logprobs
         ]
         return {"content": content, "refusal": None}
+
+
+def _call(item: Item) -> Json:
+    return {"id": f"call_{item.id}", "type": "function", "function": {"name": item.name, "arguments": item.text}}

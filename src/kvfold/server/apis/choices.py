@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from kvfold.chat.parser import Piece
+from kvfold.chat.events import Closed, Finished, Item, closed_items
 from kvfold.chat.request import Json
 from kvfold.server import limits
 from kvfold.server.apis.base import Answer, ApiRequest, Body, Stops, event
@@ -51,11 +51,12 @@ class _Kept:
     garbage collection would stop the whole server while it walked them.
     """
 
-    pieces: list[Piece] = field(default_factory=list)
+    echo: str = ""
+    items: list[Item] = field(default_factory=list)
     scores: defaultdict[str, list[bytes]] = field(
         default_factory=lambda: defaultdict(list)
     )  # runs of each list's items
-    finish_reason: str | None = None
+    finished: Finished | None = None
 
 
 class ChoicesAnswer(Answer):
@@ -74,8 +75,8 @@ class ChoicesAnswer(Answer):
         return b""
 
     def chunks(self, delta: Delta) -> bytes:
-        has_news = delta.logprobs or delta.finish_reason or any(piece.text for piece in delta.pieces)
-        return event(self._chunk([self._choice(delta)])) if has_news else b""
+        has_news = delta.logprobs or delta.echo or not all(isinstance(each, Closed) for each in delta.events)
+        return event(self._chunk([self._choice(delta, self._new_text(delta), delta.finished)])) if has_news else b""
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
@@ -89,8 +90,9 @@ class ChoicesAnswer(Answer):
 
     def keep(self, delta: Delta) -> None:
         kept = self._kept[delta.index]
-        kept.pieces += delta.pieces
-        kept.finish_reason = delta.finish_reason
+        kept.echo += delta.echo
+        kept.items += closed_items(delta.events)
+        kept.finished = delta.finished
         if self._scored:
             for name, values in self._logprobs(delta).items():
                 if values:
@@ -99,7 +101,7 @@ class ChoicesAnswer(Answer):
     def whole(self) -> Json:
         choices = []
         for index, kept in sorted(self._kept.items()):
-            choice = self._choice(Delta(index, kept.pieces, [], 0, kept.finish_reason))
+            choice = self._choice(Delta(index, [], [], 0), self._whole_text(kept.echo, kept.items), kept.finished)
             for name, parts in kept.scores.items():
                 choice["logprobs"][name] = Encoded(b"[%b]" % b",".join(parts))
             choices.append(choice)
@@ -109,9 +111,9 @@ class ChoicesAnswer(Answer):
         chunk = self._head | {"object": self.chunk_object, "choices": choices}
         return chunk | {"usage": None} if self._request.stream_options.include_usage else chunk
 
-    def _choice(self, delta: Delta) -> Json:
+    def _choice(self, delta: Delta, text: Json, finished: Finished | None) -> Json:
         logprobs = self._logprobs(delta) if self._scored else None
-        return {"index": delta.index, **self._text(delta), "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return {"index": delta.index, **text, "logprobs": logprobs, "finish_reason": finished and finished.reason}
 
     def _usage(self) -> Json:
         return {
@@ -122,7 +124,10 @@ class ChoicesAnswer(Answer):
         }
 
     @abstractmethod
-    def _text(self, delta: Delta) -> Json: ...
+    def _new_text(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _whole_text(self, echo: str, items: list[Item]) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> Json: ...

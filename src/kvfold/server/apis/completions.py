@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from kvfold.chat.parser import joined
+from kvfold.chat.events import Item, added_text, whole_text
 from kvfold.chat.request import Json
 from kvfold.server import limits
 from kvfold.server.apis.choices import ChoicesAnswer, ChoicesRequest, token_text
@@ -51,8 +51,11 @@ class CompletionAnswer(ChoicesAnswer):
         super().__init__(request, accepted, scored=request.logprobs is not None)
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
-    def _text(self, delta: Delta) -> Json:
-        return {"text": joined(delta.pieces, "content")}
+    def _new_text(self, delta: Delta) -> Json:
+        return {"text": delta.echo + added_text(delta.events, "content")}
+
+    def _whole_text(self, echo: str, items: list[Item]) -> Json:
+        return {"text": echo + whole_text(items, "content")}
 
     def _logprobs(self, delta: Delta) -> Json:
         return {

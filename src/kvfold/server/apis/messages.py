@@ -1,22 +1,20 @@
 """Anthropic's Messages API."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
-from pydantic_core import from_json
 
-from kvfold.chat.parser import new_id
+from kvfold.chat.events import Item, new_id
 from kvfold.chat.request import Chat, Json, Tool
 from kvfold.server import limits
 from kvfold.server.apis import base
 from kvfold.server.apis.base import ApiRequest, Body, Budget, Stops, ToolName
-from kvfold.server.apis.blocks import Block, BlocksAnswer
+from kvfold.server.apis.items import ItemsAnswer
 from kvfold.server.apis.messages_input import Message, System, instructions_of
 from kvfold.server.errors import ApiError, Failure
-from kvfold.server.json_text import Encoded, mend_surrogates
+from kvfold.server.json_text import arguments_object
 from kvfold.server.options import ServerOptions
 from kvfold.server.service import Accepted, Job
 
@@ -114,14 +112,14 @@ class CountRequest(MessagesRequest):
         return CountAnswer(accepted)
 
 
-class MessagesAnswer(BlocksAnswer):
+class MessagesAnswer(ItemsAnswer):
     def __init__(self, accepted: Accepted, max_tokens: int | None = None) -> None:
         super().__init__(accepted)
         self._max_tokens = max_tokens
         self._id = new_id("msg_")
 
     def opening(self) -> bytes:
-        return self._send([{"type": "message_start", "message": self._body()}])
+        return self._send([{"type": "message_start", "message": self.whole()}])
 
     def keep_alive(self) -> bytes:
         return self._send([{"type": "ping"}])
@@ -133,31 +131,32 @@ class MessagesAnswer(BlocksAnswer):
     def failed(self, failure: Failure) -> bytes:
         return self._send([failure.anthropic_body()])
 
-    def _opened(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, signature="")}
+    def _opened(self, item: Item) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": item.index, "content_block": _content(item, signature="")}
 
-    def _added(self, block: Block, text: str) -> Iterator[Json]:
+    def _added(self, item: Item, text: str) -> Iterator[Json]:
         kind, field = {"reasoning": ("thinking",) * 2, "content": ("text",) * 2}.get(
-            block.kind, ("input_json", "partial_json")
+            item.kind, ("input_json", "partial_json")
         )
-        yield _delta(block, kind, field, text)
+        yield _delta(item, kind, field, text)
 
-    def _closed(self, block: Block) -> Iterator[Json]:
-        if block.kind == "reasoning":
-            yield _delta(block, "signature", "signature", block.id)
-        yield {"type": "content_block_stop", "index": block.index}
+    def _closed(self, item: Item) -> Iterator[Json]:
+        if item.kind == "reasoning":
+            yield _delta(item, "signature", "signature", item.id)
+        yield {"type": "content_block_stop", "index": item.index}
 
-    def _body(self) -> Json:
-        content = [_content(block, signature=block.id) for block in self._blocks]
+    def whole(self) -> Json:
+        content = [_content(item, signature=item.id) for item in self._items]
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
         return head | {"content": content, **self._ending(), "usage": self._usage()}
 
     def _ending(self) -> Json:
-        reason = _STOP_REASONS.get(self._finish_reason or "")
+        finished = self._finished
+        reason = finished and _STOP_REASONS[finished.reason]
         if reason == "max_tokens" and (self._max_tokens is None or self.completion_tokens < self._max_tokens):
             reason = "model_context_window_exceeded"
-        if self._stop is not None and reason == "end_turn":
-            return {"stop_reason": "stop_sequence", "stop_sequence": self._stop}
+        if finished and finished.stop is not None and reason == "end_turn":
+            return {"stop_reason": "stop_sequence", "stop_sequence": finished.stop}
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
@@ -178,23 +177,14 @@ class CountAnswer(MessagesAnswer):
         return {"input_tokens": self._counted}
 
 
-def _content(block: Block, signature: str) -> Json:
+def _content(item: Item, signature: str) -> Json:
     """Nothing checks a signature, but some clients send a thought back only if it has one."""
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": signature}
-    if block.kind == "content":
-        return {"type": "text", "text": block.text}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block)}
+    if item.kind == "reasoning":
+        return {"type": "thinking", "thinking": item.text, "signature": signature}
+    if item.kind == "content":
+        return {"type": "text", "text": item.text}
+    return {"type": "tool_use", "id": f"toolu_{item.id}", "name": item.name, "input": arguments_object(item.text)}
 
 
-def _input(call: Block) -> Json | Encoded:
-    """A whole call's arguments go out as the model wrote them, so a number that no float holds stays what it was."""
-    text = mend_surrogates(call.text.encode())
-    with suppress(ValueError):
-        if text and isinstance(from_json(text, allow_inf_nan=False), dict):
-            return Encoded(text)
-    return call.arguments()
-
-
-def _delta(block: Block, kind: str, field: str, text: str) -> Json:
-    return {"type": "content_block_delta", "index": block.index, "delta": {"type": f"{kind}_delta", field: text}}
+def _delta(item: Item, kind: str, field: str, text: str) -> Json:
+    return {"type": "content_block_delta", "index": item.index, "delta": {"type": f"{kind}_delta", field: text}}
