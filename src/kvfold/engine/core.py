@@ -24,8 +24,10 @@ from kvfold.engine.drafting.speculator import Speculator
 from kvfold.engine.loop import Loop
 from kvfold.engine.options import Options, token_list
 from kvfold.engine.prompts import PromptEncoder
-from kvfold.engine.request import Constraint, Counts, Listener, Request
+from kvfold.engine.reply import Reply
+from kvfold.engine.request import Counts, Listener, Request, Scoring
 from kvfold.engine.results import Chunk, Stats
+from kvfold.engine.rules import Constraint, TokenRules
 from kvfold.engine.sampling import HostSampler, Sampler, Sampling, sampled_vocab
 from kvfold.engine.scheduler import Scheduler, max_running
 from kvfold.engine.settings import Settings, default_kv_memory, default_step_tokens
@@ -135,23 +137,17 @@ class Engine:
         elif checked.stop:
             raise KvfoldError(Option("stop"), " strings need a tokenizer, and this model has none")
         salt = checked.cache_salt if self.settings.prefix_cache else None
-        scored = checked.prompt_logprobs is not None
         return Request(
             tokens=tokens,
             prompt_tokens=len(tokens),
             max_length=max_length,
             messages=prompt.messages if isinstance(prompt, ChatPrompt) else (),
-            options=checked,
             listener=listener,
             cache=CachedSequence(PageTable(self.pool, self._groups), tokens, salt, self._store),
             sampling=Sampling(checked, sample, tokens, self.vocab),
-            detokenizer=detokenizer,
-            constraint=constraint,
-            closer=closer,
-            eos_ids=eos_ids,
-            unscored=range(len(tokens) - 1 if scored else 0),
-            prompt_logprobs=[None] if scored else None,
-            logprobs=None if checked.logprobs is None else [],
+            scoring=Scoring(range(0 if checked.prompt_logprobs is None else len(tokens) - 1)),
+            rules=TokenRules(eos_ids, constraint, closer),
+            reply=Reply(len(tokens), checked, detokenizer),
         )
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -200,8 +196,7 @@ class Engine:
         """float32 [at most 64, vocab] on the host, in order, for the positions from `start` on."""
         events: deque[Tensor | Chunk | Exception] = deque()
         request = self.request(token_ids, {"max_tokens": 0}, listener=events.append)
-        request.unscored = range(start, len(token_ids))
-        request.on_logits = lambda logits: events.append(host_copy(logits))
+        request.scoring = Scoring(range(start, len(token_ids)), lambda logits: events.append(host_copy(logits)))
         return (event for event in self.follow([request], events) if isinstance(event, Tensor))
 
     def stats(self) -> Stats:

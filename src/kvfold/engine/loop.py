@@ -158,9 +158,9 @@ class Loop:
             progress("prefill", total, total)
 
     def _deliver(self, request: Request) -> None:
-        if request.error is not None or request.has_news:
+        if request.error is not None or request.reply.has_news:
             self._stepper.updating = request
-            self._send(request, request.next_chunk() if request.error is None else request.error)
+            self._send(request, request.reply.next_chunk() if request.error is None else request.error)
             self._stepper.updating = None
 
     def _send(self, request: Request, event: Event) -> None:

@@ -104,10 +104,10 @@ class Scheduler:
             promised += self._still_needed(request)
             if _fills_a_page(request):
                 leaders.append(request)
-            if request.cached_tokens is None:
-                request.cached_tokens, request.started = cache.table.length, started
+            if not request.reply.has_started:
+                request.reply.start(started, cache.table.length)
                 self._counts.prompt_tokens += request.prompt_tokens
-                self._counts.cached_tokens += request.cached_tokens
+                self._counts.cached_tokens += cache.table.length
             if len(self.running) >= self._max_running:
                 return
 

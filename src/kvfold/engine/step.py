@@ -42,13 +42,13 @@ class Stepper:
         ready: list[tuple[Work, int]] = []  # work that has caught up with its request, and its first row of logits
         for work in step:
             request = work.request
-            if request.unscored:
+            if request.scoring.positions:
                 self._score(request, row - positions[row], positions[row] + work.count)
             row += work.count + len(work.draft)
             if request.backlog > 0:
                 continue
             if len(request.tokens) >= request.max_length:
-                request.finish_reason = "length"
+                request.reply.finish_reason = "length"
             else:
                 ready.append((work, len(rows)))
                 rows += range(row - 1 - len(work.draft), row)
@@ -60,16 +60,17 @@ class Stepper:
 
     def _score(self, request: Request, origin: int, end: int) -> None:
         """Use the wanted logits of a prompt's positions before `end`. Position p is row `origin + p` of this step."""
-        while positions := range(request.unscored.start, min(request.unscored.stop, end))[:SCORED_ROWS]:
+        scoring, reply = request.scoring, request.reply
+        while positions := range(scoring.positions.start, min(scoring.positions.stop, end))[:SCORED_ROWS]:
             logits = self._decoder.logits([origin + position for position in positions])
             self.updating = request
-            if request.on_logits is not None:
-                request.on_logits(logits)
-            elif request.prompt_logprobs is not None:
+            if scoring.on_logits is not None:
+                scoring.on_logits(logits)
+            elif reply.prompt_logprobs is not None:
                 following = request.tokens[positions.start + 1 : positions.stop + 1]
-                top = request.options.prompt_logprobs or 0
-                request.prompt_logprobs += self._sampler.score(logits, 0, following, top)
-            request.unscored = request.unscored[len(positions) :]
+                top = request.sampling.options.prompt_logprobs or 0
+                reply.prompt_logprobs += self._sampler.score(logits, 0, following, top)
+            scoring.positions = scoring.positions[len(positions) :]
             self.updating = None
 
     def _extend_replies(self, logits: Tensor, ready: list[tuple[Work, int]]) -> None:
@@ -84,7 +85,7 @@ class Stepper:
                 request = work.request
                 draws.append(Draw(row + depth, request.sampling, len(request.tokens)))
                 try:
-                    draws[-1].allowed = request.allowed()
+                    draws[-1].allowed = request.rules.allowed()
                 except Exception as error:
                     request.error = error
             for (work, row), token in zip(ready, self._sampler.draw(logits, draws), strict=True):
@@ -98,7 +99,7 @@ class Stepper:
                     continue
                 if depth < len(work.draft) and request.tokens[-1] == work.draft[depth]:
                     work.accepted += 1
-                    if request.finish_reason is None:
+                    if request.reply.finish_reason is None:
                         agreeing.append((work, row))
             ready, depth = agreeing, depth + 1
 
@@ -106,9 +107,8 @@ class Stepper:
         if token == NO_TOKEN:
             raise KvfoldError(_NO_TOKEN)
         self.updating = request
-        if request.closer is not None:
-            token = request.closer.choose(token)
-        top = request.options.logprobs
+        token = request.rules.accept(token)
+        top = request.sampling.options.logprobs
         logprob = None if top is None else self._sampler.score(logits, row, [token], top)[0]
         request.add(token, logprob)
         self.updating = None

@@ -120,7 +120,7 @@ class HeadDrafter(Drafter):
 
     def _teach(self, scorer: Scorer, request: Request) -> None:
         """All requests share the scorer. One with a salt teaches it nothing, or others' speed could betray its text."""
-        if not request.options.cache_salt:
+        if not request.sampling.options.cache_salt:
             scorer.learn(request.tokens[self._learned.get(request, -_LEARNED_TOKENS) :])
             self._learned[request] = len(request.tokens)
 
@@ -131,13 +131,13 @@ class HeadDrafter(Drafter):
             return False
         draft.append(token)
         self._confidences[request].append(confidence)
-        return token not in request.eos_ids
+        return token not in request.rules.eos_ids
 
 
 def kept_rows(step: Sequence[Work]) -> Iterator[tuple[Request, range]]:
     """For each request that goes on, the step's rows that stayed in its cache. They are its table's last tokens."""
     first = 0
     for work in step:
-        if work.request.finish_reason is None and work.request.error is None:
+        if work.request.reply.finish_reason is None and work.request.error is None:
             yield work.request, range(first, first + work.count + work.accepted)
         first += work.count + len(work.draft)

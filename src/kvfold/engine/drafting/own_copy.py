@@ -50,7 +50,7 @@ class CopyDrafter(Drafter):
                 if token == NO_TOKEN:
                     continue
                 drafts[request].append(token)
-                if len(drafts[request]) < wanted[request] and token not in request.eos_ids and table.fits(1):
+                if len(drafts[request]) < wanted[request] and token not in request.rules.eos_ids and table.fits(1):
                     table.extend(1)
                     active.append(request)
         for request in wanted:

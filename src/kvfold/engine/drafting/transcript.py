@@ -20,7 +20,7 @@ class Transcript(ABC):
     rows = 1  # how many of the last tokens' logits `guess` needs
 
     def __init__(self, request: Request, context: int) -> None:
-        self._tokens, self._sampling, self._eos_ids = request.tokens, request.sampling, request.eos_ids
+        self._tokens, self._sampling, self._eos_ids = request.tokens, request.sampling, request.rules.eos_ids
         self._context = context
         # In the small model's tokens. The first list only grows, or is replaced by another.
         self.settled: list[int] = []
