@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvfold.cli.terminal import counted, note, shares
-from kvfold.cli.text import MAX_CHARACTERS, STDIN, decode, name_of, opened, short_path
+from kvfold.cli.text import MAX_CHARACTERS, STDIN, decode, name_of, opened
 from kvfold.cli.walk import is_glob, walk
 from kvfold.errors import File, KvfoldError
+from kvfold.paths import short_path
 
 _MOST_WARNINGS = 5
 

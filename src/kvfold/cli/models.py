@@ -11,12 +11,12 @@ from kvfold.cli.terminal import printable, size
 from kvfold.errors import Detail, File, KvfoldError
 
 if TYPE_CHECKING:
-    from kvfold.cli.installed import Installed
+    from kvfold.models.files.installed import Installed
 
 
 def models(json: Json = False) -> None:
     """List the models on this machine: in the hub's cache, and Ollama's and LM Studio's."""
-    from kvfold.cli.installed import installed_models
+    from kvfold.models.files.installed import installed_models
 
     found = installed_models()
     if json:
@@ -37,21 +37,24 @@ def _pasteable(name: str) -> str:
 
 
 def _fields(model: "Installed") -> dict[str, object]:
-    problem = None if model.problem is None else str(model.problem)
+    problem = str(found) if (found := model.problem()) else None
     return {"name": model.name, "source": model.source, "bytes": model.bytes, "problem": problem, "runs": not problem}
 
 
 def _verdict(model: "Installed") -> str:
     """A row names its model already, and has no room for details such as all that kvfold does read."""
-    if model.problem is None:
+    if (problem := model.problem()) is None:
         return "yes"
+
+    def is_own(file: str) -> bool:
+        return Path(file) == model.path or Path(file).name.startswith("sha256-")
 
     def briefly(part: str) -> str:
         if isinstance(part, File):
-            return "it" if Path(part) == model.path else Path(part).name
+            return "it" if is_own(part) else Path(part).name
         return "" if isinstance(part, Detail) else part
 
-    parts = model.problem.args
-    if parts[:2] == (str(model.path), ": "):
+    parts = problem.args
+    if is_own(parts[0]) and parts[1:2] == (": ",):
         parts = parts[2:]
     return "no: " + with_flags(KvfoldError(*map(briefly, parts)))

@@ -1,7 +1,6 @@
 """Users' text, from a file or standard input."""
 
 import io
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,12 +36,6 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
 
 def name_of(path: Path) -> File:
     return File("standard input" if path == STDIN else path)
-
-
-def short_path(path: Path) -> str:
-    """The whole path, with `~` for the home folder."""
-    path, home = Path(os.path.abspath(path)), Path(os.path.expanduser("~"))
-    return str("~" / path.relative_to(home) if path.is_relative_to(home) else path)
 
 
 def decode(stream: io.BufferedReader, name: File) -> str:

@@ -1,8 +1,9 @@
 """From a chat to its prompt, and to what holds and reads its reply."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 from kvfold.chat.constraint import Constraint, GrammarCompiler
@@ -34,10 +35,13 @@ class ChatPrompt:
 
 
 class Chats:
-    """Safe to use from many threads. `vocab` counts the ids that can be drawn."""
+    """Safe to use from many threads. `vocab` counts the ids that can be drawn. `opening` starts every chat."""
 
-    def __init__(self, encoder: PromptEncoder, eos_ids: Collection[int], vocab: int) -> None:
+    def __init__(
+        self, encoder: PromptEncoder, eos_ids: Collection[int], vocab: int, opening: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
         self._encoder, self._tokenizer, self._vocab = encoder, encoder.tokenizer, vocab
+        self._opening = opening
         self._template = Template(self._tokenizer)
         self._form = form = self._template.form
         ends = {id for id in map(self._tokenizer.find, form.ends) if id is not None}
@@ -57,7 +61,7 @@ class Chats:
             last["role"] != "assistant" or last.get("tool_calls") or not isinstance(last.get("content"), str)
         ):
             raise KvfoldError("the message to continue must be the last, from the assistant, with text and no calls")
-        return self._encoder.chat(fit(chat, self._template), self._own_tags)
+        return self._encoder.chat(fit(self._opened(chat), self._template), self._own_tags)
 
     def prompt(self, chat: Chat, *, ignore_eos: bool = False) -> ChatPrompt:
         ids, thought = self.encode(chat), self._form.thought
@@ -95,6 +99,12 @@ class Chats:
                 vocab=self._vocab,
             ),
         )
+
+    def _opened(self, chat: Chat) -> Chat:
+        """The chat's own system message takes the place of the model's."""
+        own = list(takewhile(lambda message: message["role"] in ("system", "developer"), chat.messages))
+        opening = [message for message in self._opening if not (own and message["role"] == "system")]
+        return replace(chat, messages=[*own, *opening, *chat.messages[len(own) :]]) if opening else chat
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)

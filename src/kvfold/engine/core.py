@@ -101,7 +101,7 @@ class Engine:
 
     @cached_property
     def chats(self) -> Chats:
-        return Chats(self.encoder, self.eos_ids, self.vocab)
+        return Chats(self.encoder, self.eos_ids, self.vocab, self.model.opening)
 
     def keep_share_of_memory(self, share: float) -> None:
         """Lower `kv_memory`, for an engine on the CPU that has not yet run and is one of several on its machine."""
@@ -127,7 +127,7 @@ class Engine:
         tokens = token_list(ids, self.model.spec.vocab)
         detokenizer: Detokenizer | None = None
         eos_ids = prompt.eos_ids if isinstance(prompt, ChatPrompt) else self.eos_ids
-        eos_ids, closer = frozenset() if checked.ignore_eos else eos_ids, None
+        eos_ids, closer = self._special_ids(checked.stop).union(() if checked.ignore_eos else eos_ids), None
         if isinstance(prompt, ChatPrompt):
             detokenizer = prompt.detokenizer(checked.stop)
             closer = ThoughtCloser(prompt.thoughts, detokenizer, eos_ids, max_length - len(tokens))
@@ -217,6 +217,11 @@ class Engine:
         self._loop.close()
         if self._store is not None:
             self._store.close()
+
+    def _special_ids(self, stops: Sequence[str]) -> frozenset[int]:
+        """A special token has no text in a reply, so a stop string that names one is matched by its id."""
+        tokenizer = self.tokenizer
+        return frozenset() if tokenizer is None else tokenizer.special_ids.intersection(map(tokenizer.find, stops))
 
     def _longest_sequence(self) -> int:
         """The most tokens that one request can hold in the pool."""

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Never, Self, Unpack, overload
 
 import numpy as np
@@ -24,6 +25,7 @@ from kvfold.errors import KvfoldError, Option
 from kvfold.formats.weight_format import weight_format
 from kvfold.kernels import get_backend
 from kvfold.models import Progress, load_model, load_tokenizer, open_files, read_spec
+from kvfold.models.files.loader import read_chat_defaults
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -82,6 +84,9 @@ class LLM:
         if max_context is not None and max_context > limit:
             raise KvfoldError(Option("max_context"), f" is {max_context}, but the model's own limit is {limit}")
         self.tokenizer = load_tokenizer(files)  # first, so that a fault in it does not wait for the weights
+        if max_context is None and (preferred := read_chat_defaults(files).context) is not None:
+            max_context = min(preferred, limit)
+            settings = replace(settings, max_context=max_context)
         loaded = load_model(files, backend=backend, weights=weights, progress=progress, max_context=max_context)
         drafters = choose_drafters(speculate, draft_model, files, loaded, self.tokenizer, progress)
         self._engine: Engine | None = Engine(loaded, self.tokenizer, settings, drafters=drafters, progress=progress)

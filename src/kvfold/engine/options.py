@@ -54,6 +54,7 @@ class Options:
     repetition_penalty: float = 1.0  # on tokens of the prompt and the reply, as in transformers
     presence_penalty: float = 0.0  # this and the next on tokens of the reply, as in OpenAI's API
     frequency_penalty: float = 0.0
+    penalty_window: int | None = None  # as in Ollama, all three then apply to just that many of the latest tokens
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: tuple[str, ...] = ()
@@ -68,7 +69,7 @@ class Options:
         names = [option.name for option in fields(cls)]
         for name in given:
             if name not in names:
-                raise KvfoldError(f"unknown option {name!r}: choose from {', '.join(names)}")
+                raise KvfoldError(f"unknown option {name!r}: choose from {', '.join(GenerateOptions.__annotations__)}")
         chosen = {name: value for source in (defaults, given) for name, value in source.items() if value is not None}
         checked = {name: _check(name, value, vocab) for name, value in chosen.items() if name in names}
         if banned := {token: -math.inf for token in defaults.get("suppress_tokens", ()) if 0 <= token < vocab}:
@@ -111,7 +112,7 @@ def _span(low: float, high: float) -> str:
 def _check(name: str, value: Any, vocab: int) -> Any:
     # The bounds of a million keep every sum and product of these numbers finite in float32.
     match name:
-        case "max_tokens":
+        case "max_tokens" | "penalty_window":
             return whole_number(name, value, 0)
         case "top_k":
             return max(0, whole_number(name, value, -1))  # other runtimes write -1 for "all"

@@ -11,6 +11,7 @@ distribution would often land on a neighbour. That is why a draft model's sample
 import hashlib
 import math
 import secrets
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -47,6 +48,10 @@ class Sampling:
         self.bias = np.array(list(options.logit_bias.values()), np.float32)
         self.penalized = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
         self._key = f"{secrets.randbits(128) if options.seed is None else options.seed:x} {sample}"
+        self._window: deque[int] | None = None
+        if self.penalized and options.penalty_window is not None:
+            self._window = deque((token for token in prompt if token < vocab), min(options.penalty_window, 2**31))
+            prompt = ()
         seen = [token for token in dict.fromkeys(prompt if options.repetition_penalty != 1 else ()) if token < vocab]
         self._place = {token: place for place, token in enumerate(seen)}  # in the next two arrays
         self._seen = np.array(seen, np.int64)
@@ -55,7 +60,9 @@ class Sampling:
 
     def record(self, token: int) -> None:
         """Count a token of the reply."""
-        if not self.penalized:
+        if self._window is not None:
+            self._window.append(token)
+        if not self.penalized or self._window is not None:
             return
         place = self._place.setdefault(token, len(self._place))
         if place == len(self._seen):
@@ -68,6 +75,9 @@ class Sampling:
 
     def penalties(self) -> tuple[NDArray[np.int64], Floats]:
         """The tokens under the repetition penalty, and what the other two penalties take from each."""
+        if self._window is not None:
+            ids, counts = np.unique(np.array(self._window, np.int64), return_counts=True)
+            return ids, (self.options.presence_penalty + counts * self.options.frequency_penalty).astype(np.float32)
         return self._seen[: len(self._place)], self._costs[: len(self._place)]
 
     def noise(self, position: int, attempt: int, size: int) -> NDArray[np.float64]:

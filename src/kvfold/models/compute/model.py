@@ -1,6 +1,6 @@
 """A model whose weights a back end holds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -34,6 +34,7 @@ class Model:
     absorbed: Mapping[str, tuple[Weight, Weight]] = field(repr=False)  # for each `kv_b_proj`: W_UK transposed, and W_UV
     eos_ids: frozenset[int] = frozenset()  # of the config and the generation config; the tokenizer may have another
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    opening: Sequence[Mapping[str, Any]] = ()  # the messages that its Modelfile puts before every chat
     stamps: tuple[Stamp, ...] = ()  # of the files, if they alone determine the weights
     watch: Watch | None = field(default=None, repr=False)  # on the files, if a table is still read from them
 

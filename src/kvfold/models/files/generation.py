@@ -1,9 +1,13 @@
 """What a model's publisher says about generating with it."""
 
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
+from kvfold import ollama_options
 from kvfold.models.config import Config
+
+MODELFILE = "modelfile"  # a section of kvfold's own, so that a converted model keeps what its Modelfile said
 
 # Fields that would change the text under transformers, each with the value at which it does nothing.
 _NOT_APPLIED: dict[str, object] = {
@@ -22,6 +26,22 @@ _NOT_APPLIED: dict[str, object] = {
     "stop_strings": [],
     "typical_p": 1,
 }
+
+
+@dataclass(frozen=True)
+class ChatDefaults:
+    opening: tuple[dict[str, str], ...]  # a system message, and then example turns
+    context: int | None
+
+
+def chat_defaults(generation: Config) -> ChatDefaults:
+    modelfile = generation.section(MODELFILE)
+    system, messages = modelfile.fields.get("system"), modelfile.fields.get("messages") or []
+    if not isinstance(messages, list) or not all(isinstance(each, dict) and "role" in each for each in messages):
+        raise modelfile.error("messages", "each must have a role and a text")
+    opening = [{"role": "system", "content": system}, *messages] if system else messages
+    turns = tuple({"role": str(each["role"]), "content": str(each.get("content", ""))} for each in opening)
+    return ChatDefaults(turns, ollama_options.context_length(modelfile.section("parameters").fields))
 
 
 def eos_ids(config: Config, generation: Config, vocab: int) -> frozenset[int]:
@@ -50,4 +70,9 @@ def sampling_defaults(generation: Config) -> dict[str, Any]:
         defaults["max_tokens"] = generation.size("max_new_tokens")
     if suppressed := generation.indices("suppress_tokens"):
         defaults["suppress_tokens"] = suppressed
-    return defaults
+    if not generation.has(MODELFILE):
+        return defaults
+    stated = dict(generation.section(MODELFILE).section("parameters").fields)
+    if stated.pop("typical_p", 1) != 1:
+        warnings.warn("the model's Modelfile sets typical_p: kvfold generates without it", stacklevel=2)
+    return defaults | ollama_options.generate_options(ollama_options.DEFAULTS | stated)

@@ -12,9 +12,10 @@ from kvfold.kernels.backend import Backend
 from kvfold.models.compute.model import Model
 from kvfold.models.compute.spec import ModelSpec
 from kvfold.models.config import Config
+from kvfold.models.files import ollama
 from kvfold.models.files.builder import build_model, check_tensors
 from kvfold.models.files.folder import FolderFiles
-from kvfold.models.files.generation import eos_ids, sampling_defaults
+from kvfold.models.files.generation import ChatDefaults, chat_defaults, eos_ids, sampling_defaults
 from kvfold.models.files.gguf.finding import find_gguf
 from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.source import ADAPTER_CONFIG, GENERATION_CONFIG, ModelFolder, Source
@@ -31,10 +32,11 @@ def open_files(
     """A model's files. Those that are open already come back as they are, so that one opening can serve many calls."""
     if isinstance(source, ModelFiles):
         return source
-    if (path := find_gguf(source, revision, progress)) is not None:
+    manifest = ollama.find(source)
+    if (path := find_gguf(source if manifest is None else ollama.weights(manifest), revision, progress)) is not None:
         from kvfold.models.files.gguf.files import GgufFiles  # a folder need not wait for the gguf library's import
 
-        return GgufFiles(path)
+        return GgufFiles(path, None if manifest is None else ollama.modelfile(manifest))
     return FolderFiles(ModelFolder(source, revision, progress), progress)
 
 
@@ -82,6 +84,7 @@ def load_model(
         spec=model.spec.within(max_context),
         eos_ids=eos,
         sampling_defaults=defaults,
+        opening=read_chat_defaults(files).opening,
         stamps=watch.stamps if input_rms is None else (),
         watch=watch if model.tables else None,
     )
@@ -91,8 +94,13 @@ def check_model(files: ModelFiles) -> None:
     """Raise what `load_model` would with its defaults, without reading the weights themselves."""
     config = text_config(files.config())
     _read_generation(files, parse_spec(config))
+    read_chat_defaults(files)
     _refuse_adapted_codes(files)
     check_tensors(config, files.tensors(None))
+
+
+def read_chat_defaults(files: ModelFiles) -> ChatDefaults:
+    return chat_defaults(Config(files.generation_config(), GENERATION_CONFIG))
 
 
 def _read_generation(files: ModelFiles, spec: ModelSpec) -> tuple[frozenset[int], dict[str, Any]]:

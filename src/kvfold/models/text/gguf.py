@@ -1,7 +1,8 @@
 """The tokenizer in a GGUF's metadata, as the files that a model's folder would hold."""
 
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -36,8 +37,15 @@ class _Kind(IntEnum):
 _ADDED = (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)  # matched whole, before a text is split
 
 
-def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -> Mapping[str, bytes]:
-    """tokenizer.json and tokenizer_config.json, or nothing if the file has no tokenizer."""
+def tokenizer_files(
+    metadata: Mapping[str, Any],
+    prefix_space: bool = True,
+    choose_template: Callable[[str | None, str | None], str | None] | None = None,
+) -> Mapping[str, bytes]:
+    """tokenizer.json and tokenizer_config.json, or nothing if the file has no tokenizer.
+
+    `choose_template` is given the file's own, and the BOS that starts each text.
+    """
     fields = Config(metadata, None, "the GGUF")
     model = fields.choice("tokenizer.ggml.model", "none", "no_vocab", "gpt2", "llama", "gemma4")
     if model in ("none", "no_vocab"):
@@ -68,6 +76,10 @@ def tokenizer_files(metadata: Mapping[str, Any], *, prefix_space: bool = True) -
     for theirs, ours in _NAMED.items():
         if (index := _token_id(fields, theirs, len(tokens))) is not None:
             config[ours] = tokens[index]
+    if choose_template is not None:
+        own = own if isinstance(own := fields.fields.get("tokenizer.chat_template"), str) else None
+        if (chosen := choose_template(own, config.get("bos_token") if config["add_bos_token"] else None)) != own:
+            config["chat_template"] = chosen
     return UnwrittenFiles(rules, config)
 
 
@@ -156,7 +168,9 @@ def _merges_by_score(fields: Config, tokens: Sequence[str], kinds: Sequence[int]
 
 
 def _byte_level(fields: Config) -> tuple[Json, bool]:
-    name = fields.fields.get("tokenizer.ggml.pre")
+    if (name := fields.fields.get("tokenizer.ggml.pre", "default")) == "default":
+        message = "the GGUF does not say how its model splits text, so it is split as Ollama and llama.cpp would"
+        warnings.warn(message, stacklevel=1)
     if not isinstance(name, str) or name not in SPLITTING_RULES:
         reason = "kvfold does not know that way to split text, and a guess would give the wrong tokens"
         raise fields.error("tokenizer.ggml.pre", reason, Detail(f". It knows {', '.join(SPLITTING_RULES)}"))

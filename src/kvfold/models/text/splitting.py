@@ -36,6 +36,7 @@ _HAN_AND_HANGUL = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 SPLITTING_RULES = {
     name: rule
     for names, rule in {
+        "default": SplittingRule((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
         "gpt-2": SplittingRule((_GPT2,)),
         "smollm starcoder refact": SplittingRule((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 lfm2": replace(_LLAMA3, adds_bos=True),

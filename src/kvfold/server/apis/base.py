@@ -105,7 +105,7 @@ class ApiRequest(Body):
     def _options(self, max_tokens: int | None, stops: Iterable[str] = ()) -> Json:
         """`GenerateOptions`."""
         shared = self.model_dump(include=ApiRequest.model_fields.keys() - {"stream"})
-        return shared | {"max_tokens": max_tokens, "stop": [stop for stop in stops if stop]}
+        return shared | {"max_tokens": max_tokens, "stop": [stop for stop in stops if stop] or None}
 
 
 class Answer(ABC):

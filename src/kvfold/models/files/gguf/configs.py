@@ -112,12 +112,16 @@ def gpt_oss(keys: Keys, common: Fields) -> Fields:
 
 def gemma3(keys: Keys, common: Fields) -> Fields:
     window = keys.size("attention.sliding_window", 0, least=0)
-    period = keys.size("attention.sliding_window_pattern", 6) if window else 1
+    if isinstance(keys.get("attention.sliding_window_pattern"), list):
+        slides = keys.by_layer("attention.sliding_window_pattern")
+    else:
+        period = keys.size("attention.sliding_window_pattern", 6) if window else 1
+        slides = [(layer + 1) % period for layer in range(keys.layers)]
     by_hidden = keys.layers == _GEMMA3_27B_LAYERS
     scalar = common["hidden_size"] // common["num_attention_heads"] if by_hidden else common["head_dim"]
     return _gemma(keys, rope(keys, common["head_dim"], theta=1e6)) | {
         "model_type": "gemma3_text",
-        "layer_types": [SLIDING if (layer + 1) % period else FULL for layer in range(keys.layers)],
+        "layer_types": [SLIDING if each else FULL for each in slides],
         "query_pre_attn_scalar": scalar,
     }
 

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,16 @@ from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named, Parts, Unpacked, naming
 from kvfold.models.config import Config
 from kvfold.models.families import parse_assistant, tokenizer_rules
+from kvfold.models.files.generation import MODELFILE
 from kvfold.models.files.gguf.architectures import ARCHITECTURES, Architecture
 from kvfold.models.files.gguf.blocks import FLOATS, WIDE, WIDENED
 from kvfold.models.files.gguf.head import head_tensors, model_tensors
 from kvfold.models.files.gguf.header import Contents, read_set
 from kvfold.models.files.gguf.keys import Fields, Keys, common_fields
 from kvfold.models.files.gguf.names import parts_of
+from kvfold.models.files.gguf.ollama_layout import as_llama_cpp
 from kvfold.models.files.gguf.tensors import checkpoint_tensors
+from kvfold.models.files.modelfile import Modelfile
 from kvfold.models.files.spec import parse_spec
 from kvfold.models.storage.mapped import Watch
 from kvfold.models.text.gguf import stop_ids, tokenizer_files
@@ -35,11 +38,12 @@ _LABELS = {int(kind): kind.name.removeprefix("MOSTLY_") for kind in LlamaFileTyp
 class GgufFiles:
     """A `ModelFiles`. The header is read once, here."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, modelfile: Modelfile | None = None) -> None:
         self._watch = Watch(filter(Path.is_file, map(path.with_name, parts_of(path.name))))
-        self._contents, self._name = read_set(path), File(path)
-        self._metadata = self._contents.metadata
+        contents, self._name, self._modelfile = read_set(path), File(path), modelfile
         with naming(self._name):
+            self._contents = as_llama_cpp(contents)
+            self._metadata = self._contents.metadata
             self._architecture, self._config = _read_config(self._contents)
             self._spec = parse_assistant(self._config) or parse_spec(self._config)
 
@@ -57,13 +61,15 @@ class GgufFiles:
                 "do_sample": any(value is not None for value in stated.values()),
                 "repetition_penalty": self._metadata.get("general.sampling.penalty_repeat"),
                 "suppress_tokens": self._metadata.get("tokenizer.ggml.suppress_tokens"),
-                "eos_token_id": stop_ids(self._metadata),
+                "eos_token_id": self._stop_ids,
+                MODELFILE: self._modelfile and self._modelfile.defaults,
             }
         return {field: value for field, value in fields.items() if value is not None}
 
     def tokenizer_files(self) -> Mapping[str, bytes]:
         with naming(self._name):
-            return tokenizer_files(self._metadata, prefix_space=tokenizer_rules(self.config()).prefix_space)
+            choose = self._modelfile and partial(self._modelfile.chat_template, self._config)
+            return tokenizer_files(self._metadata, tokenizer_rules(self._config).prefix_space, choose)
 
     def own_weights(self) -> str | None:
         """The name of the mix that the file states, or else the type that most of its bytes are in."""
@@ -90,6 +96,10 @@ class GgufFiles:
             return head_tensors(self._contents.tensors, self._architecture, self._config, spec)
 
     @cached_property
+    def _stop_ids(self) -> list[int]:
+        return stop_ids(self._metadata)
+
+    @cached_property
     def _tensors(self) -> dict[str, Unpacked | Parts]:
         with naming(self._name):
             own = model_tensors(self._contents.tensors, self._config)
@@ -114,8 +124,6 @@ def _read_config(contents: Contents) -> tuple[Architecture, Fields]:
         raise KvfoldError("it is a projector, which reads images or sound for a model: give that model's own file")
     if kind != "model":
         raise metadata.error("general.type", "it is not a model")
-    if name == "gptoss" or any(tensor.startswith(("v.", "a.", "mm.")) for tensor in contents.tensors):
-        raise KvfoldError("it is from Ollama's own converter, whose layout is not llama.cpp's: use a GGUF from the hub")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise metadata.error(
             "general.architecture", "kvfold does not read that", Detail(f", only {', '.join(ARCHITECTURES)}")

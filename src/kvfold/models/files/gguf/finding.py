@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvfold.errors import File, KvfoldError, Option
-from kvfold.models.files import ollama
 from kvfold.models.files.gguf.names import models_among, parts_of, tag_of, tagged
 from kvfold.models.files.hub import download, files_in, known_files, list_files, snapshots, without_host
 from kvfold.models.files.source import Source
@@ -20,8 +19,6 @@ def find_gguf(source: Source, revision: str | None, progress: Progress | None) -
     if not isinstance(source, str | os.PathLike) or not isinstance(revision, str | None):
         return None
     path = Path(os.path.expanduser(source))
-    if isinstance(source, str) and not os.path.exists(path) and source.startswith(ollama.PREFIX):
-        return find_gguf(ollama.find(source), revision, progress)
     if isinstance(source, str) and not os.path.exists(path) and (named := _ON_HUB.fullmatch(without_host(source))):
         return _fetch(named[1], named[2], revision, progress)
     if os.path.isdir(path) or not (path.suffix.lower() == ".gguf" or _starts_as_gguf(path)):

@@ -7,16 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvfold.cli.text import short_path
 from kvfold.errors import Detail, KvfoldError
-from kvfold.models import ModelFiles, load_tokenizer, open_files, read_spec
 from kvfold.models.config import read_json
 from kvfold.models.files import hub, ollama
 from kvfold.models.files.adapter import read_adapter_config
 from kvfold.models.files.folder import FolderFiles
 from kvfold.models.files.gguf.names import models_among, parts_of, tag_of, tagged
-from kvfold.models.files.loader import check_model
+from kvfold.models.files.interface import ModelFiles
+from kvfold.models.files.loader import check_model, open_files, read_spec
 from kvfold.models.files.source import ADAPTER_CONFIG, CONFIG, ModelFolder
+from kvfold.models.files.tokenizer import load_tokenizer
+from kvfold.models.text.tokenizer import Tokenizer
+from kvfold.paths import short_path
+
+OLLAMA = "Ollama"
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,21 @@ class Installed:
     name: str  # for --model
     source: str
     bytes: int
-    path: Path
-    problem: KvfoldError | None  # why kvfold does not run it
+    path: Path  # its folder, its GGUF or Ollama's manifest
+
+    def open(self) -> ModelFiles:
+        return open_files(self.name) if self.source == OLLAMA else _open(self.path)
+
+    def problem(self) -> KvfoldError | None:
+        """Why kvfold does not run it. This loads the tokenizer, which can take a second."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they are for whoever runs the model
+                check_runs(self.open())
+        except KvfoldError as error:
+            return KvfoldError(*error.args)  # its traceback would keep the model's files open
+        except OSError as error:
+            return KvfoldError(str(error))
+        return None
 
 
 def installed_models() -> list[Installed]:
@@ -58,11 +75,11 @@ def _repo(repo: str) -> Iterator[Installed]:
         others = [folder / file for file in files if not file.lower().endswith(".gguf")]
         if others and (not ggufs or any(file.suffix in (".safetensors", ".bin") for file in others)):
             if not named:
-                yield Installed(short_path(folder), "hub", _size(others), folder, _problem(folder))
+                yield Installed(short_path(folder), "hub", _size(others), folder)
             elif checkpoint is None or (_has_config(folder) and not _has_config(checkpoint[0])):
                 checkpoint = folder, _size(others)
     if checkpoint is not None:
-        yield Installed(repo, "hub", checkpoint[1], checkpoint[0], _problem(checkpoint[0]))
+        yield Installed(repo, "hub", checkpoint[1], checkpoint[0])
 
 
 def _has_config(folder: Path) -> bool:
@@ -71,14 +88,10 @@ def _has_config(folder: Path) -> bool:
 
 def _ollama() -> Iterator[Installed]:
     for name, manifest in ollama.manifests().items():
-        size, path = 0, manifest
-        try:
+        size = 0
+        with suppress(KvfoldError):  # opening it gives the cause
             size = ollama.stated_size(manifest)
-            path = ollama.weights(manifest)
-            problem = _problem(path)
-        except KvfoldError as error:
-            problem = error
-        yield Installed(name, "Ollama", size, path, problem)
+        yield Installed(name, OLLAMA, size, manifest)
 
 
 def _lm_studio() -> Iterator[Installed]:
@@ -89,7 +102,7 @@ def _lm_studio() -> Iterator[Installed]:
             for file in map(Path, models_among(str(file.relative_to(folder)) for file in files)):
                 yield _gguf(short_path(folder / file), "LM Studio", folder / file)
             if folder / CONFIG in files and any(file.suffix == ".safetensors" for file in files):
-                yield Installed(short_path(folder), "LM Studio", _size(files), folder, _problem(folder))
+                yield Installed(short_path(folder), "LM Studio", _size(files), folder)
 
 
 def _lm_studio_folders() -> list[Path]:
@@ -107,25 +120,15 @@ def _lm_studio_folders() -> list[Path]:
 
 
 def _gguf(name: str, source: str, path: Path) -> Installed:
-    return Installed(name, source, _size(map(path.with_name, parts_of(path.name))), path, _problem(path))
+    return Installed(name, source, _size(map(path.with_name, parts_of(path.name))), path)
 
 
 def _size(files: Iterable[Path]) -> int:
     return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
 
-def _problem(path: Path) -> KvfoldError | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # they are for whoever runs the model
-            _check(_open(path))
-    except KvfoldError as error:
-        return KvfoldError(*error.args)  # its traceback would keep the model's files open
-    except OSError as error:
-        return KvfoldError(str(error))
-    return None
-
-
-def _check(files: ModelFiles) -> None:
+def check_runs(files: ModelFiles) -> Tokenizer:
+    """Raise what running the model would, short of reading its weights."""
     vocab = read_spec(files).vocab
     files.own_weights()  # refuses a scheme of quantization that kvfold does not read
     try:
@@ -139,6 +142,7 @@ def _check(files: ModelFiles) -> None:
     ids = tokenizer.encode_chat(chat) if tokenizer.chat_template else tokenizer.encode("Hi")
     if max(ids, default=0) >= vocab:
         raise KvfoldError(f"its tokenizer gives token {max(ids):,}, and the model has only {vocab:,}")
+    return tokenizer
 
 
 def _open(path: Path) -> ModelFiles:
