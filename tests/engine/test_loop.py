@@ -60,11 +60,14 @@ def test_a_dropped_stream_is_cancelled(llm):
 
 def test_the_background_thread_serves_listeners_until_close(llm):
     engine, events = llm.engine, queue.Queue()
+    before = set(threading.enumerate())
     engine.start()
+    (thread,) = set(threading.enumerate()) - before
     engine.submit([engine.request([3], {"max_tokens": 1}, listener=events.put)])
     assert events.get(timeout=120).completion
     llm.close()
-    assert not engine._loop._thread.is_alive()
+    thread.join(120)
+    assert not thread.is_alive()
     with pytest.raises(KvfoldError, match="closed"):
         engine.submit([])
 

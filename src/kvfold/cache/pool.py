@@ -144,6 +144,12 @@ class PagePool:
             self.marked.discard(name)
             arena.free(slot)
 
+    def set_limit(self, limit: int) -> None:
+        """On the host: any limit from what is held up to the one that the pool was made with."""
+        self.limit = limit
+        self._evict_down_to(limit)
+        self._trim_down_to(limit)
+
     def reset(self) -> None:
         """Drop every reference, and keep the named pages. This repairs a pool that was interrupted at any point."""
         for arena in self._all:
@@ -170,9 +176,16 @@ class PagePool:
             raise ContextLengthError(f"the cache's {self.limit:,} bytes are all in use")
         if arena.used == arena.capacity:
             self._evict(arena)
+        self._evict_down_to(allowed)
+        if not arena.warm:
+            self._trim_down_to(allowed)
+
+    def _evict_down_to(self, allowed: int) -> None:
         while self.used_bytes > allowed:
             self._evict(min((a for a in self._all if a.idle), key=lambda a: next(iter(a.idle.values()))))
-        while not arena.warm and self.resident_bytes > allowed:
+
+    def _trim_down_to(self, allowed: int) -> None:
+        while self.resident_bytes > allowed:
             max(self._all, key=lambda a: a.warm * a.slot_bytes).trim()
 
     def _evict(self, arena: Arena) -> None:

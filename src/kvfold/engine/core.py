@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise, starmap
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ from kvfold.engine.reply import Reply
 from kvfold.engine.request import Counts, Listener, Request, Scoring
 from kvfold.engine.results import Chunk, Stats
 from kvfold.engine.rules import Constraint, TokenRules
+from kvfold.engine.runner import Runner
 from kvfold.engine.sampling import HostSampler, Sampler, Sampling, sampled_vocab
 from kvfold.engine.scheduler import Scheduler, max_running
 from kvfold.engine.settings import Settings, default_kv_memory, default_step_tokens
@@ -161,9 +163,16 @@ class Engine:
     def cancel(self, request: Request) -> None:
         self._loop.cancel(request)
 
-    def start(self) -> None:
-        """Step on a background thread from now on."""
-        self._loop.start()
+    def start(self, runner: Runner | None = None) -> None:
+        """Step on a background thread from now on, in turns with the runner's other engines."""
+        self._loop.start(runner or Runner())
+
+    def lend_memory(self, keep: int) -> Future[None]:
+        """Hold at most `keep` bytes of `kv_memory` from now on, for an engine on the CPU that has been started.
+
+        No request may come or go on that needs more than that alone.
+        """
+        return self._loop.between_steps(partial(self.scheduler.limit_memory, min(keep, self.kv_memory)))
 
     def follow(self, requests: Sequence[Request], events: deque[_Item | Exception]) -> Generator[_Item, None, None]:
         """Run requests, and yield what their listeners put in `events`. Leaving early, for any cause, cancels them."""

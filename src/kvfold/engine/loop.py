@@ -10,9 +10,11 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 from kvfold.engine.drafting.speculator import Speculator
 from kvfold.engine.request import Counts, Event, Request, Work
+from kvfold.engine.runner import Runner
 from kvfold.engine.scheduler import Scheduler
 from kvfold.engine.step import Stepper
 from kvfold.engine.turn import Condition, Turn
@@ -39,7 +41,8 @@ class Loop:
         self._turn = Turn()
         self._cancelled: deque[Request] = deque()
         self._closed = False
-        self._thread: threading.Thread | None = None
+        self._runner: Runner | None = None
+        self._errands: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self._prefill = 0  # the total that `progress` was last told, until it has been told of the end
         self._orphans: list[Request] | None = None  # other threads' requests, from a fork until the child's first turn
         after_fork(self, Loop._note_fork)
@@ -52,7 +55,18 @@ class Loop:
             for request in requests:
                 request.submitter = threading.get_ident()
             self._scheduler.waiting += [request for request in requests if not request.over]
-            self._turn.notify()
+            self._wake()
+
+    def between_steps(self, errand: Callable[[], None]) -> Future[None]:
+        """Have it done before the next step, even if there is no request. It is dropped if the engine is closed."""
+        done: Future[None] = Future()
+        with self._turn.lock:
+            if self._closed:
+                done.set_result(None)
+            else:
+                self._errands.append((errand, done))
+                self._wake()
+        return done
 
     def pause(self, request: Request) -> None:
         """For a request's own listener: set it aside until it is submitted again. It holds no memory meanwhile."""
@@ -72,12 +86,18 @@ class Loop:
         while not ready():
             self._in_turn(self._step, unless=ready)
 
-    def start(self) -> None:
-        """Step on a thread of its own from now on, whenever there is work."""
-        with self._turn.lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="kvfold-engine", daemon=True)
-                self._thread.start()
+    def start(self, runner: Runner) -> None:
+        """Be stepped in the background from now on, whenever there is work."""
+        if self._runner is None:
+            self._runner = runner
+            runner.add(self)
+
+    @property
+    def has_work(self) -> bool:
+        return not self._closed and bool(self._scheduler.running or self._scheduler.waiting or self._errands)
+
+    def step(self) -> None:
+        self._in_turn(self._step, unless=lambda: self._closed)
 
     def close(self) -> None:
         """Fail every unfinished request, once the current step has ended."""
@@ -85,17 +105,16 @@ class Loop:
         with self._turn.lock:
             self._closed = True
         self._in_turn(self._step, unless=lambda: False)
-        if self._thread is not None:
-            self._thread.join()
+        if self._runner is not None:
+            self._runner.remove(self)
 
     def _refuse_callback(self) -> None:
         if self._turn.mine:
             raise KvfoldError("an LLM cannot be used from inside its own progress callback")
 
-    def _serve(self) -> None:
-        while not self._closed:
-            self._turn.wait_for(lambda: self._closed or self._scheduler.running or self._scheduler.waiting)
-            self._in_turn(self._step, unless=lambda: self._closed)
+    def _wake(self) -> None:
+        if self._runner is not None:
+            self._runner.wake()
 
     def _in_turn(self, work: Callable[[], None], *, unless: Condition) -> None:
         """Wait for the turn and do the work, `unless` the need for it passes. The engine is sound afterwards."""
@@ -125,6 +144,13 @@ class Loop:
             self._scheduler.remove(self._cancelled.popleft())
 
     def _step(self) -> None:
+        while self._errands:
+            errand, done = self._errands.popleft()
+            try:
+                errand()
+            finally:
+                if done.set_running_or_notify_cancel():
+                    done.set_result(None)
         if self._closed:
             for request in (*self._scheduler.running, *self._scheduler.waiting):
                 self._send(request, KvfoldError(CLOSED))
@@ -198,7 +224,7 @@ class Loop:
     def _note_fork(self) -> None:
         requests = [*self._scheduler.running, *self._scheduler.waiting]
         self._orphans = [request for request in requests if request.submitter != threading.get_ident()]
-        self._thread = None
+        self._runner = None
 
     def _leave_parent(self, orphans: list[Request]) -> None:
         """A fork may have cut another thread's turn short, and nobody here is waiting for those threads' replies."""

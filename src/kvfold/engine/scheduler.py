@@ -77,6 +77,13 @@ class Scheduler:
         self._pool.reset()
         self._full = False
 
+    def limit_memory(self, limit: int) -> None:
+        """Change the pool's limit. It must still hold the longest of the requests."""
+        while self._pool.held_bytes > limit:
+            self._preempt()
+        self._pool.set_limit(limit)
+        self._full = False
+
     def check(self) -> None:
         """Assert that running requests account for every reference in the pool."""
         caches = [cache for request in self.running for cache in (request.cache, request.draft_cache) if cache]

@@ -11,7 +11,7 @@ Condition = Callable[[], object]
 class Turn:
     """Unlike a lock, it lets a thread stop waiting when another's turn has made what it was waiting for.
 
-    Conditions are tested under `lock`, at the end of each turn and at each `notify`.
+    Conditions are tested under `lock`, at the end of each turn.
     """
 
     def __init__(self) -> None:
@@ -40,14 +40,6 @@ class Turn:
         with self.lock:
             self._changed.notify_all()  # first, so that Ctrl-C cannot leave the turn free and the others asleep
             self._holder = None
-
-    def wait_for(self, condition: Condition) -> None:
-        with self.lock:
-            self._changed.wait_for(condition)
-
-    def notify(self) -> None:
-        with self.lock:
-            self._changed.notify_all()
 
     def _renew(self) -> None:
         # Reentrant, since the garbage collector may cancel a stream anywhere. It is entered directly, since Ctrl-C can

@@ -45,6 +45,9 @@ class Backend(ABC):
         """Inside this, `new_weight` may take its room from `ready`."""
         yield
 
+    def finish_model(self) -> None:  # noqa: B027
+        """Say that this thread's later weights belong to another model, whose memory is freed apart."""
+
     @abstractmethod
     def write_rows(self, weight: Weight, block: Tensor | Quantized, start: int = 0, index: int = 0) -> None:
         """Fill rows from `start` of matrix `index`. Float [n, columns] rows get `formats.weights.quantize`'s codes.

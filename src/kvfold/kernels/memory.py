@@ -3,8 +3,8 @@
 import ctypes
 import mmap
 import sys
+import threading
 import weakref
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -28,10 +28,16 @@ def reserve(size: int) -> tuple[Tensor, mmap.mmap]:
     return torch.frombuffer(mapping, dtype=torch.uint8)[:size], mapping
 
 
+class _Place(threading.local):
+    chunk: weakref.ref[mmap.mmap] | None = None
+    used = 0
+
+
 class Arena:
     """Hands out zeroed memory from shared chunks, so that small matrices lie together in huge pages.
 
-    A chunk goes back to the system when the last tensor in it is dropped.
+    A chunk goes back to the system when the last tensor in it is dropped, so two models must not share one. Each
+    thread has its own, which it leaves when it has built a model.
     """
 
     _CHUNK = 256 << 20  # each wastes part of a huge page at its end
@@ -39,8 +45,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._lock = fork_safe_lock()
-        self._chunk: Callable[[], mmap.mmap | None] = lambda: None
-        self._used = 0
+        self._place = _Place()
         self.ready: ReadyZeros | None = None  # used first, for as long as it has room
 
     def take(self, size: int) -> Tensor:
@@ -52,11 +57,13 @@ class Arena:
                 return torch.frombuffer(view, dtype=torch.uint8)
         if size > self._CHUNK // 2:
             return reserve(size)[0]
-        with self._lock:
-            chunk = self._chunk()
-            if chunk is None or self._used + size > self._CHUNK:
-                chunk = reserve(self._CHUNK)[1]
-                self._chunk, self._used = weakref.ref(chunk), 0
-            start, self._used = self._used, self._used + round_up(size, 64)
+        place = self._place
+        if (chunk := place.chunk and place.chunk()) is None or place.used + size > self._CHUNK:
+            chunk = reserve(self._CHUNK)[1]
+            place.chunk, place.used = weakref.ref(chunk), 0
+        start, place.used = place.used, place.used + round_up(size, 64)
         # A storage of its own, so that copying or saving the tensor does not take the whole chunk along.
         return torch.frombuffer(chunk, dtype=torch.uint8, count=size, offset=start)
+
+    def leave_chunk(self) -> None:
+        self._place.chunk = None

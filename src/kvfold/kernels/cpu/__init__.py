@@ -58,6 +58,9 @@ class CpuBackend(Backend):
         finally:
             self._arena.ready = None
 
+    def finish_model(self) -> None:
+        self._arena.leave_chunk()
+
     def write_rows(self, weight: Weight, block: Tensor | Quantized, start: int = 0, index: int = 0) -> None:
         if isinstance(block, Tensor) and weight.format.plain:
             floats = block.detach() if block.dtype in FLOAT_FORMATS else block.detach().float()

@@ -95,6 +95,7 @@ def build_model(
         if progress is not None:
             progress("quantize", done, sum(sizes))
     MAPPINGS.let_go()
+    backend.finish_model()
     label = weights or "stored"
     return Model(spec=spec, config=config, backend=backend, weights=label, tensors=built, absorbed=absorbed)
 

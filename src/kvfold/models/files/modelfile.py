@@ -47,9 +47,7 @@ class Modelfile:
 
     def _rendered(self, config: Mapping[str, Any]) -> str | None:
         if (name := next((ours for key, ours in _RENDERERS.items() if self.renderer.startswith(key)), None)) is None:
-            warnings.warn(
-                f"{self.name} cannot chat: only Ollama's {self.renderer!r:.40} knows its prompt", stacklevel=1
-            )
+            warnings.warn(f"{self.name} cannot chat: its prompt is Ollama's {self.renderer!r:.40}", stacklevel=1)
             return None
         # The larger models of Gemma 4, which have no inputs for each layer, open a reply with an empty thought.
         large = name == "gemma4" and not config.get("hidden_size_per_layer_input")

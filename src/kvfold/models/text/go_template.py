@@ -10,9 +10,8 @@ from kvfold.errors import KvfoldError
 
 MAX_CHARACTERS = 1 << 17
 _STRING = r'"(?:\\.|[^"\\])*+"|`[^`]*+`'
-_ACTION = re.compile(
-    rf'\{{\{{(-\s)?(\s*+/\*.*?\*/|(?:{_STRING}|(?!\s-\}}\}}|\}}\}})[^"`])*+)\s*?(\s-)?\}}\}}', re.DOTALL
-)
+_INSIDE = rf'\s*+/\*.*?\*/|(?:{_STRING}|(?!\s-\}}\}}|\}}\}})[^"`])*+'  # a comment, or all up to the closing braces
+_ACTION = re.compile(rf"\{{\{{(-\s)?({_INSIDE})\s*?(\s-)?\}}\}}", re.DOTALL)
 _WORD = re.compile(rf"{_STRING}|:=|\)(?:\.\w+)*|[(|,=]|[^\s()|,=:\"`]+|\S")
 _FIELDS = re.compile(r"(\$\w*)?((?:\.[A-Za-z]\w*)*)")
 

@@ -107,9 +107,7 @@ def _lfm2(file: _File) -> None:
     if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
         file.tensors["token_embd_norm.weight"] = file.tensors.pop("output_norm.weight")
         file.others[_PRE] = "lfm2"
-        if (
-            gate := file.tensors.get("blk.0.ffn_gate.weight")
-        ) is not None:  # some state the width before its adjustment
+        if (gate := file.tensors.get("blk.0.ffn_gate.weight")) is not None:  # some state another width
             file.keys["feed_forward_length"] = gate.shape[0]
 
 
