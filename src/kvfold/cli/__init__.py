@@ -19,12 +19,13 @@ from kvfold.cli.info import info
 from kvfold.cli.models import models
 from kvfold.cli.options import expand_groups
 from kvfold.cli.plan import plan
+from kvfold.cli.pull import pull
 from kvfold.cli.run import run
 from kvfold.cli.serve import serve
 from kvfold.cli.terminal import note
 from kvfold.errors import KvfoldError
 
-COMMANDS = (run, chat, serve, models, eval_, bench, plan, convert, cache, info)
+COMMANDS = (run, chat, serve, pull, models, eval_, bench, plan, convert, cache, info)
 
 app = typer.Typer(
     help="Run language models at long context, from a low-bit paged KV cache.",

@@ -49,10 +49,9 @@ def default_kv_dir() -> Path:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlmOptions:
-    """The arguments of `kvfold.LLM`."""
+class EngineOptions:
+    """The arguments of `kvfold.LLM` besides the model."""
 
-    model: Model = DEFAULT_MODEL
     revision: Revision = None
     weights: Weights = None
     device: Device = "auto"
@@ -84,6 +83,16 @@ class LlmOptions:
         arguments["kv_dir"] = None if arguments.pop("no_kv_dir") else str(self.kv_dir or default_kv_dir())
         arguments["speculate"] = None if self.speculate == "off" else self.speculate
         return arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OneModel:
+    model: Model = DEFAULT_MODEL
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlmOptions(EngineOptions, _OneModel):
+    """The arguments of `kvfold.LLM`. The model comes first, in the help too."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    stage, amount = (TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[amount]"))
+    columns = stage, BarColumn(), TaskProgressColumn(), amount, TimeRemainingColumn()
     console = Console(stderr=True)
     bars = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     tasks: dict[str, TaskID] = {}
@@ -64,9 +65,11 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     def report(stage: str, done: int, total: int) -> None:
         if done < total and console.is_terminal:
             if stage not in tasks:
-                tasks[stage] = bars.add_task(printable(stage), total=total, completed=done)
+                tasks[stage] = bars.add_task(printable(stage), total=total, completed=done, amount="")
                 bars.start()
-            bars.update(tasks[stage], completed=done, total=total)
+            speed = next(task.speed for task in bars.tasks if task.id == tasks[stage])
+            amount = f"{size(done)} of {size(total)}" + (f" at {size(speed)}/s" if speed else "")
+            bars.update(tasks[stage], completed=done, total=total, amount=amount if stage == "download" else "")
         elif stage in tasks:
             bars.remove_task(tasks.pop(stage))
             if not tasks:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from kvfold.chat.request import Chat
+from kvfold.engine.infill import infill_prompt
 from kvfold.errors import ContextLengthError, KvfoldError
 from kvfold.models import Tokenizer
 from kvfold.models.text.control import Rendered
@@ -20,6 +21,11 @@ class PromptEncoder:
     def text(self, text: str) -> list[int]:
         self._refuse_hopeless(text)
         return self.tokenizer.encode(text)
+
+    def infill(self, prefix: str, suffix: str) -> tuple[list[int], list[str]]:
+        """With the stop strings that end the reply."""
+        self._refuse_hopeless(prefix + suffix)
+        return infill_prompt(self.tokenizer, prefix, suffix)
 
     def chat(self, chat: Chat, own_tags: Collection[str]) -> list[int]:
         """For a chat that has been fitted to the template. `own_tags` are as in `Tokenizer.render_masked`."""

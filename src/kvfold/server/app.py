@@ -14,10 +14,12 @@ from kvfold.server.apis import ROUTES
 from kvfold.server.errors import ApiError, Failure, explain, route_of
 from kvfold.server.exchange import Exchange
 from kvfold.server.guard import Guard, HostGuard
+from kvfold.server.json_text import AsciiJson
 from kvfold.server.ledger import Ledger
 from kvfold.server.metrics import CONTENT_TYPE, Metrics
+from kvfold.server.ollama_routes import add_ollama_routes
 from kvfold.server.options import ServerOptions
-from kvfold.server.service import Service, Status
+from kvfold.server.service import ModelCard, Service, live_replicas
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
@@ -25,58 +27,53 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     metrics = Metrics()
     created = datetime.now(UTC).replace(microsecond=0)
 
-    async def live_workers() -> list[Status]:
-        if not (workers := await service.status()):
-            raise ApiError("no engine is running", status=503, code="unavailable")
-        return workers
-
-    @app.get("/")
+    @app.api_route("/", methods=["GET", "HEAD"])
     async def index(request: Request) -> Response:
-        workers, base = await live_workers(), str(request.base_url).rstrip("/")
+        replicas, base = await live_replicas(service), str(request.base_url).rstrip("/")
+        cards = await service.models() if request.method == "GET" else []
+        listing = ("/v1/models", "/api/tags", "/api/ps", "/health", "/metrics")
         about = {
             "server": "kvfold",
             "version": __version__,
-            "model": workers[0].model,
-            "context_length": workers[0].max_context,
-            "replicas": len(workers),
-            "base_urls": {"openai": f"{base}/v1", "anthropic": base},
-            "routes": [*(f"POST {path}" for path in ROUTES), "GET /v1/models", "GET /health", "GET /metrics"],
+            "model": cards[0].name if cards else None,
+            "context_length": cards[0].max_context if cards else None,
+            "models": [card.name for card in cards],
+            "replicas": len(replicas),
+            "base_urls": {"openai": f"{base}/v1", "anthropic": base, "ollama": base},
+            "routes": [*(f"POST {path}" for path in ROUTES), *(f"GET {path}" for path in listing)],
         }
-        # The model's name and the host are other people's text. As JSON in ASCII, no browser or terminal acts on them.
+        # The models' names and the host are other people's text. As JSON in ASCII, no browser or terminal acts on them.
         headers = {"X-Content-Type-Options": "nosniff"}
         return Response(json.dumps(about, indent=2) + "\n", headers=headers, media_type="application/json")
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "replicas": len(await live_workers())}
+        """It needs no key, so it names no model."""
+        replicas = await live_replicas(service)
+        loaded = {model.name for replica in replicas for model in replica.loaded}
+        failed = {name for replica in replicas for name in replica.failed}
+        return {"status": "ok", "replicas": len(replicas), "models": {"loaded": len(loaded), "failed": len(failed)}}
 
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(metrics.render(await service.status()), media_type=CONTENT_TYPE)
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        served = await model()
-        return {
-            "object": "list",
-            "data": [served],
-            "has_more": False,
-            "first_id": served["id"],
-            "last_id": served["id"],
-        }
+    async def models() -> Response:
+        data = [_listed(card, created) for card in await service.models()]
+        first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+        return AsciiJson({"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last})
 
     @app.get("/v1/models/{name:path}")
-    async def model() -> dict[str, Any]:
-        worker = (await live_workers())[0]
-        lengths = dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), worker.max_context)
-        openai = {"object": "model", "created": int(created.timestamp()), "owned_by": "kvfold"}
-        anthropic = {"type": "model", "created_at": created.isoformat(), "display_name": worker.model}
-        anthropic |= {"lifecycle": "active"}
-        return {"id": worker.model, **openai, **anthropic, **lengths}
+    async def model(name: str, request: Request) -> Response:
+        card = await service.model(name)
+        return card.response(request.scope) if isinstance(card, Failure) else AsciiJson(_listed(card, created))
+
+    add_ollama_routes(app, service, options)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        hint = f": this server generates at POST {', '.join(ROUTES)}, and lists its model at GET /v1/models"
+        hint = f": this server generates at POST {', '.join(ROUTES)}, and lists its models at GET /v1/models"
         response = Failure(error.detail + hint, error.status_code).response(request.scope)
         response.headers.update(error.headers or {})
         return response
@@ -97,6 +94,13 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.add_middleware(HostGuard, options=options)
     app.add_middleware(Ledger, metrics=metrics)
     return app
+
+
+def _listed(card: ModelCard, created: datetime) -> dict[str, Any]:
+    lengths = dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), card.max_context)
+    openai = {"object": "model", "created": int(created.timestamp()), "owned_by": "kvfold"}
+    anthropic = {"type": "model", "created_at": created.isoformat(), "display_name": card.name, "lifecycle": "active"}
+    return {"id": card.name, **openai, **anthropic, **lengths}
 
 
 class _Generation:

@@ -36,8 +36,11 @@ class DeltaWriter:
             yield Delta(self._index, [], scored, 0, echo)
             echo = ""
         scored += map(self._scored, chunk.logprobs or ())
-        cached = chunk.completion.cached_tokens if chunk.completion and self._choice.sample == 0 else 0
-        yield Delta(self._index, chunk._events, scored, len(chunk.token_ids), echo, cached)
+        delta = Delta(self._index, chunk._events, scored, len(chunk.token_ids), echo)
+        if done := chunk.completion:
+            cached = done.cached_tokens if self._choice.sample == 0 else 0
+            delta = replace(delta, cached_tokens=cached, seconds=(done.timings.prefill, done.timings.decode))
+        yield delta
 
     def _scored_prompt(self, logprobs: Sequence[TokenLogprob | None]) -> Iterator[ScoredToken]:
         echo, offset = self._choice.echo.encode(), 0

@@ -1,4 +1,4 @@
-"""Errors, in OpenAI's shape or in Anthropic's."""
+"""Errors, in OpenAI's shape, Anthropic's or Ollama's."""
 
 import logging
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from kvfold.errors import ContextLengthError, KvfoldError, SchemaError
+from kvfold.server.json_text import AsciiJson
 
 logger = logging.getLogger("kvfold.server")
 
@@ -40,6 +41,7 @@ class Outcome:
 
     status: int = 0
     code: str | None = None
+    model: str = ""
     tokens: tuple[int, int, int] = (0, 0, 0)  # of the prompt, cached, and new
 
     @property
@@ -76,7 +78,9 @@ class Failure:
         self.record(scope)
         anthropic = route_of(scope).startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
         body = self.anthropic_body() if anthropic else self.openai_body()
-        return JSONResponse(body, self.status, _HEADERS.get(self.status))
+        if route_of(scope).startswith("/api/"):
+            body = {"error": self.message}
+        return AsciiJson(body, self.status, _HEADERS.get(self.status))
 
 
 class ApiError(KvfoldError):

@@ -21,7 +21,6 @@ KEEP_ALIVE_SECONDS = 5.0
 FAREWELL_SECONDS = 1.0
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
 ]
@@ -42,7 +41,7 @@ class Exchange:
         try:
             body = await read_body(Request(self._scope, self._receive))
             request = await asyncio.to_thread(schema.parse, body)
-            job = replace(await asyncio.to_thread(request.job, options), body_bytes=len(body))
+            job = replace(await asyncio.to_thread(request.job, options), body_bytes=len(body), model=request.model)
             if failure := await self._while_connected(request, job):
                 await self._fail(failure)
         except ClientDisconnect:
@@ -93,6 +92,7 @@ class Exchange:
                         return event
                     if isinstance(event, Accepted):
                         self._answer = request.answer(event)
+                        self._scope[OUTCOME].model = event.model
                         chunks += [self._answer.opening()] if job.stream else []
                         continue
                     assert self._answer is not None
@@ -120,8 +120,9 @@ class Exchange:
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         if not self._streaming:
-            self._streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+            assert self._answer is not None
+            self._streaming, headers = True, [(b"content-type", self._answer.media_type.encode()), *_STREAM_HEADERS]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         if data and not self._ended:  # the last write may still be waiting for a slow client
             self._ended = last
             self._last_sent = time.monotonic()

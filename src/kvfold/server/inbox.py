@@ -2,41 +2,71 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from kvfold.engine.core import Engine
 from kvfold.engine.request import Event, Request
+from kvfold.server.errors import ApiError
 
 MAX_BACKLOG = 4096  # chunks
+STALL_SECONDS = 60.0  # for which a client that has stopped reading may keep others waiting for its model's memory
 
 _Item = TypeVar("_Item")
+
+
+@dataclass
+class Lease:
+    """A job's hold on its model, which is not unloaded meanwhile."""
+
+    release: Callable[[], None] | None = None
+    is_wanted: Callable[[], bool] = bool  # whether other requests are waiting for memory
+
+    def end(self) -> None:
+        release, self.release = self.release, None
+        if release is not None:
+            release()
 
 
 class Inbox:
     """When a client reads more slowly than the engine writes, its sequences are paused until the backlog is taken.
 
     Waking the loop takes the GIL from the engine. So unless it is `eager`, it does that only for the first chunk (which
-    is timed), for a sequence's last, and for every 64.
+    is timed), for a sequence's last, and for every 64. The lease ends with the last sequence, however much is unread.
     """
 
-    def __init__(self, engine: Engine, *, eager: bool) -> None:
-        self.sequences: list[Request] = []  # the listener of each is `put`, with its index here
-        self._engine, self._loop = engine, asyncio.get_running_loop()
+    def __init__(self, lease: Lease, *, eager: bool) -> None:
+        self._lease, self._loop = lease, asyncio.get_running_loop()
+        self._running: tuple[Engine, list[Request]] | None = None
         self._batch = 1 if eager else 64
-        self._count = 0
+        self._count = self._ended = 0
         self._chunks: deque[tuple[int, Event]] = deque()
-        self._paused: deque[Request] = deque()
+        self._paused: deque[int] = deque()
         self._ready = asyncio.Event()
+        self._stall: asyncio.TimerHandle | None = None
+
+    def submit(self, engine: Engine, sequences: list[Request]) -> None:
+        """The listener of each is `put`, with its index here."""
+        self._running = engine, sequences
+        engine.submit(sequences)
 
     def put(self, index: int, chunk: Event) -> None:
+        if (running := self._running) is None or self._loop.is_closed():
+            return
+        engine, sequences = running
         last = isinstance(chunk, Exception) or chunk.completion is not None
         self._chunks.append((index, chunk))
         if full := len(self._chunks) >= MAX_BACKLOG and not last:
-            self._engine.pause(self.sequences[index])
-            self._paused.append(self.sequences[index])
+            engine.pause(sequences[index])
+            self._paused.append(index)
+            self._loop.call_soon_threadsafe(self._watch_stall)
+        self._ended += last
+        if self._ended == len(sequences):
+            self._loop.call_soon_threadsafe(self.close)
         due = last or full or self._count % self._batch == 0
         self._count += 1
-        if due and not self._ready.is_set() and not self._loop.is_closed():
+        if due and not self._ready.is_set():
             self._loop.call_soon_threadsafe(self._ready.set)
 
     async def take(self) -> list[tuple[int, Event]]:
@@ -44,9 +74,38 @@ class Inbox:
         await self._ready.wait()
         self._ready.clear()  # before the chunks are taken, so that one which comes later sets it again
         chunks = _drain(self._chunks)
-        if self._paused:
-            self._engine.submit(_drain(self._paused))
+        if self._paused and self._running is not None:
+            self._stop_watching()
+            engine, sequences = self._running
+            engine.submit([sequences[index] for index in _drain(self._paused)])
         return chunks
+
+    def close(self) -> None:
+        """Cancel what is unfinished, and let go of the model. Chunks can still be taken."""
+        running, self._running = self._running, None
+        if running is not None:
+            for sequence in running[1]:
+                running[0].cancel(sequence)
+        self._stop_watching()
+        self._lease.end()
+
+    def _watch_stall(self) -> None:
+        if self._stall is None and self._paused and self._running is not None:
+            self._stall = self._loop.call_later(STALL_SECONDS, self._give_way)
+
+    def _stop_watching(self) -> None:
+        if self._stall is not None:
+            self._stall.cancel()
+            self._stall = None
+
+    def _give_way(self) -> None:
+        self._stall = None
+        if not self._lease.is_wanted():
+            return self._watch_stall()
+        message = "the reply was not being read, and other requests needed its model's memory"
+        self._chunks.append((0, ApiError(message, status=408, code="reply_not_read")))
+        self._ready.set()
+        return self.close()
 
 
 def _drain(items: deque[_Item]) -> list[_Item]:

@@ -1,11 +1,13 @@
 """JSON as the server reads and writes it."""
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
+from starlette.responses import JSONResponse
 
 # An escaped backslash and a whole pair are matched too, so that neither is taken for the start of a lone half.
 _ESCAPES = re.compile(rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
@@ -16,6 +18,13 @@ class Encoded:
     """A value that is already JSON text."""
 
     data: bytes
+
+
+class AsciiJson(JSONResponse):
+    """For a body with other people's text, such as a file's name. In ASCII, no browser or terminal acts on it."""
+
+    def render(self, content: object) -> bytes:
+        return json.dumps(content).encode()
 
 
 def mend_surrogates(data: bytes) -> bytes:

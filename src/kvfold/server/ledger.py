@@ -34,7 +34,7 @@ class Ledger:
             asked = route if generates else f"{scope['method']:.16} {route[:200]!a}"  # a path is the client's text
             if outcome.status == 200:
                 tokens = "%d prompt tokens (%d cached), %d new"
-                logger.info(f"%s 200 in %.2f s: {tokens}", asked, seconds, *outcome.tokens)
+                logger.info(f"%s 200 in %.2f s: {tokens}, by %a", asked, seconds, *outcome.tokens, outcome.model)
             else:
                 logger.info("%s %d in %.2f s: %s", asked, outcome.status, seconds, outcome.error)
         return None

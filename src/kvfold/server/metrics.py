@@ -1,4 +1,4 @@
-"""Prometheus metrics. The front counts requests; each worker's own figures are fetched when scraped."""
+"""Prometheus metrics. The front counts requests; each replica's and each engine's own figures are fetched when scraped."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,14 @@ from kvfold.server.service import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+_Rows = list[tuple[list[str], dict[str, int]]]  # the values of the labels, and the figures
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_REGISTRY_GAUGES = {
+    "memory_bytes": "The budget for all weights and caches, or 0 if there is none.",
+    "reserved_bytes": "The part of the budget that loaded models may use.",
+    "waiting": "Requests waiting for their model to be loaded or to have room.",
+}
+_REGISTRY_COUNTERS = {"loads": "Times that a model was loaded.", "unloads": "Times that a model was unloaded."}
 _ENGINE_GAUGES = {
     "running": "Sequences being computed.",
     "waiting": "Sequences waiting for their turn or for memory.",
@@ -56,19 +63,28 @@ class Metrics:
         for counter, count in zip(self._tokens, outcome.tokens, strict=True):
             counter.inc(count)
 
-    def render(self, workers: list[Status]) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Engines(workers))
+    def render(self, replicas: list[Status]) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Replicas(replicas))
 
 
-class _Engines(Collector):
-    def __init__(self, workers: list[Status]) -> None:
-        self._workers = workers
+class _Replicas(Collector):
+    def __init__(self, replicas: list[Status]) -> None:
+        self._replicas = replicas
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("kvfold_replicas", "Engines that can serve.", len(self._workers))
-        for family, names in ((GaugeMetricFamily, _ENGINE_GAUGES), (CounterMetricFamily, _ENGINE_COUNTERS)):
-            for name, description in names.items():
-                metric = family(f"kvfold_engine_{name}", description, labels=["replica"])
-                for worker in self._workers:
-                    metric.add_metric([worker.replica], worker.stats[name])
-                yield metric
+        yield GaugeMetricFamily("kvfold_replicas", "Processes that can serve.", len(self._replicas))
+        registries = [([each.replica], each.stats) for each in self._replicas]
+        engines = [([each.replica, ascii(one.name)[1:-1]], one.stats) for each in self._replicas for one in each.loaded]
+        yield from _families("models", ["replica"], _REGISTRY_GAUGES, _REGISTRY_COUNTERS, registries)
+        yield from _families("engine", ["replica", "model"], _ENGINE_GAUGES, _ENGINE_COUNTERS, engines)
+
+
+def _families(
+    prefix: str, labels: list[str], gauges: dict[str, str], counters: dict[str, str], rows: _Rows
+) -> Iterator[Metric]:
+    for family, names in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+        for name, description in names.items():
+            metric = family(f"kvfold_{prefix}_{name}", description, labels=labels)
+            for values, stats in rows:
+                metric.add_metric(values, stats[name])
+            yield metric

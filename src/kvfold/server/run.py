@@ -1,12 +1,12 @@
-"""The server's process: its socket, its workers and its signals."""
+"""The server's process: its socket, its models and its signals."""
 
 import gc
 import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,41 +16,48 @@ from kvfold.errors import KvfoldError
 from kvfold.server.app import create_app
 from kvfold.server.errors import logger
 from kvfold.server.hosts import ANY_HOST, host_name, is_loopback
-from kvfold.server.options import DRAIN_SECONDS, ServerOptions
+from kvfold.server.options import DRAIN_SECONDS, RegistryOptions, ServerOptions
 from kvfold.server.service import Service
 
 
 @contextmanager
-def run_worker(arguments: Mapping[str, Any], progress: Callable[[], AbstractContextManager[Any]]) -> Iterator[Service]:
-    """One worker in this process. `progress` gives the callback that follows its loading."""
-    from kvfold.engine import LLM
-    from kvfold.server.worker import Worker
+def run_registry(options: RegistryOptions, progress: Callable[[], AbstractContextManager[Any]]) -> Iterator[Service]:
+    """The models in this process. `progress` gives the callback that follows the work before it serves."""
+    from kvfold.server.registry import Registry
 
-    with progress() as report:
-        llm = LLM(**arguments, progress=lambda stage, *counts: None if stage == "prefill" else report(stage, *counts))
-    if advice := llm.engine.advice:
-        logger.info(advice)
-    with llm:
-        yield Worker(llm, arguments["model"])
+    with closing(Registry(options)) as registry:
+        freeze_imports()
+        with progress() as report:
+            registry.prepare(report)
+        yield registry
 
 
-def run_server(workers: AbstractContextManager[Service], options: ServerOptions, host: str, port: int) -> None:
-    """Serves until SIGTERM or Ctrl-C, lets the requests under way finish, and closes the workers."""
+def freeze_imports() -> None:
+    """Or each full collection would stop every request while it walks all that PyTorch has imported.
+
+    What is frozen is never collected, so this must come before any model is loaded.
+    """
+    gc.freeze()
+
+
+def run_server(models: AbstractContextManager[Service], options: ServerOptions, host: str, port: int) -> None:
+    """Serves until SIGTERM or Ctrl-C, lets the requests under way finish, and closes the models."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
-    with _listen(host, port) as listener, workers as service:  # in this order, so that a busy port is reported at once
-        # uvicorn raises the signal again once it has drained. By default, that would skip closing the workers.
+    with _listen(host, port) as listener, models as service:  # in this order, so that a busy port is reported at once
+        # uvicorn raises the signal again once it has drained. By default, that would skip closing the models.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         address, port = listener.getsockname()[:2]
         if options.api_key is None and not is_loopback(address):
             logger.warning("warning: other machines can reach this server, and it has no --api-key")
         logger.info("serving on http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
+        options = replace(options, allowed_hosts=_hosts(options, host, address), on_loopback=is_loopback(address))
         config = uvicorn.Config(
-            create_app(service, replace(options, allowed_hosts=_hosts(options, host, address))),
+            create_app(service, options),
             log_config=None,
             access_log=False,
             ws="none",
@@ -58,7 +65,6 @@ def run_server(workers: AbstractContextManager[Service], options: ServerOptions,
             timeout_keep_alive=75,  # longer than clients keep an idle connection, or their next request races its close
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
-        gc.freeze()  # or each full collection would stop every request while it walks all that PyTorch has imported
         uvicorn.Server(config).run([listener])
 
 

@@ -1,14 +1,23 @@
-"""What passes between the front and a worker. It is all plain values, since it may cross machines."""
+"""What passes between the front and the registry of models. It is all plain values, since it may cross machines."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kvfold.chat.events import Finished, ReplyEvent
 from kvfold.chat.request import Chat
-from kvfold.server.errors import Failure
+from kvfold.server.errors import ApiError, Failure
 
-Prompt = Chat | str | list[int]
+
+@dataclass(frozen=True)
+class Infill:
+    """The reply is to come between these."""
+
+    prefix: str
+    suffix: str
+
+
+Prompt = Chat | Infill | str | list[int]
 
 BATCH_SIZE = 1024  # what the event loop handles at a stretch, in `Delta.size`
 
@@ -17,7 +26,7 @@ BATCH_SIZE = 1024  # what the event loop handles at a stretch, in `Delta.size`
 class Job:
     """A request, whichever API it came by."""
 
-    prompts: Sequence[Prompt]
+    prompts: Sequence[Prompt]  # with none, the model is only loaded, or unloaded
     options: Mapping[str, Any]  # `GenerateOptions`
     stream: bool
     n: int = 1  # choices for each prompt
@@ -25,6 +34,13 @@ class Job:
     count_only: bool = False  # `Accepted` is the only event
     truncate: bool = False  # a chat that is too long loses its oldest turns
     body_bytes: int = 0  # of the request, as a measure of the work of preparing it
+    model: str = ""
+    context: int | None = None  # the length to truncate to, where that is less than the model's
+    keep_alive: float | None = None  # seconds for which the model stays loaded afterwards
+
+    @property
+    def unloads(self) -> bool:
+        return not self.prompts and self.keep_alive == 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +69,7 @@ class Delta:
     new_tokens: int
     echo: str = ""  # the prompt's text, in a choice's first delta
     cached_tokens: int = 0  # given once for each prompt
+    seconds: tuple[float, float] = (0, 0)  # in the last: those that the prompt and the reply took
 
     @property
     def finished(self) -> Finished | None:
@@ -67,14 +84,48 @@ class Delta:
 Event = Accepted | Delta | Failure
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    """What is known of a model without loading it."""
+
+    name: str
+    problem: str | None = None  # why it cannot be loaded, in which case the rest is unknown
+    bytes: int = 0  # on disk
+    modified: float = 0
+    format: str = ""
+    family: str = ""
+    parameters: int = 0
+    hidden: int = 0
+    weights: str = ""
+    max_context: int = 0
+    capabilities: tuple[str, ...] = ()  # in Ollama's words
+    modelfile: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    name: str
+    max_context: int
+    seconds_left: float  # until it is unloaded, if no request comes
+    stats: dict[str, int]
+
+
 @dataclass(frozen=True)
 class Status:
-    """One worker's state."""
+    """One registry's state."""
 
     replica: str
-    model: str
-    max_context: int
+    loaded: list[LoadedModel]
+    failed: list[str]  # models whose latest load failed
     stats: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """How far a download has come, in bytes."""
+
+    done: int
+    total: int
 
 
 class Service(Protocol):
@@ -85,4 +136,17 @@ class Service(Protocol):
         """
 
     async def status(self) -> list[Status]:
-        """The state of every worker that can serve."""
+        """The state of every registry that can serve."""
+
+    async def models(self) -> list[ModelCard]: ...
+
+    async def model(self, name: str) -> ModelCard | Failure: ...
+
+    def pull(self, name: str) -> AsyncGenerator[Pulled | Failure]:
+        """A `Failure` is the last."""
+
+
+async def live_replicas(service: Service) -> list[Status]:
+    if not (replicas := await service.status()):
+        raise ApiError("no engine is running", status=503, code="unavailable")
+    return replicas

@@ -5,11 +5,14 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from kvfold.errors import KvfoldError
 from kvfold.models.progress import Progress
+
+_OFFLINE = ContextVar("offline", default=False)
 
 
 def without_host(name: str) -> str:
@@ -37,7 +40,7 @@ def snapshots(repo: str, revision: str | None) -> list[Path]:
     all the others, so with no revision the commits that no other branch or tag names count too.
     """
     root = _repo_folder(repo) / "refs"
-    with hub_errors(repo):
+    with hub_errors(repo, online=False):
         refs = {ref.relative_to(root).as_posix(): ref.read_text().strip() for ref in root.rglob("*") if ref.is_file()}
     commit, folders = refs.get(revision or "main", revision), all_snapshots(repo)
     earlier = [each for each in folders if each.name not in refs.values()] if commit and revision is None else []
@@ -97,7 +100,19 @@ def list_files(repo: str, revision: str | None) -> dict[str, int]:
 
 
 @contextmanager
-def hub_errors(repo: str) -> Iterator[None]:
+def offline() -> Iterator[None]:
+    """Inside this, a file that the cache lacks is an error, and is never downloaded."""
+    before = _OFFLINE.set(True)
+    try:
+        yield
+    finally:
+        _OFFLINE.reset(before)
+
+
+@contextmanager
+def hub_errors(repo: str, *, online: bool = True) -> Iterator[None]:
+    if online and _OFFLINE.get():
+        raise KvfoldError(f"{repo} is not all on disk: `kvfold pull` fetches a model from the hub")
     try:
         yield
     except KvfoldError:

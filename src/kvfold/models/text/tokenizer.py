@@ -59,6 +59,14 @@ class Tokenizer:
         """Text from the middle of another, which gets neither a BOS nor SentencePiece's space before it."""
         return in_the_middle(text, self._encode_plain) if self.adds_prefix_space else self._encode_plain(text)
 
+    def encode_literal(self, text: str) -> list[int]:
+        """As `encode_piece`, but a control token that the text spells out stays text."""
+
+        def encode(text: str) -> list[int]:
+            return self.encode_masked(Rendered(text, "\0" * len(text)))
+
+        return in_the_middle(text, encode) if self.adds_prefix_space else encode(text)
+
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """A whole text. To continue one, join `token_bytes`, which keeps a leading space."""
         skipped = self.special_ids if skip_special_tokens else ()

@@ -4,6 +4,7 @@ from kvfold.server.apis.base import ApiRequest
 from kvfold.server.apis.chat import ChatRequest
 from kvfold.server.apis.completions import CompletionRequest
 from kvfold.server.apis.messages import CountRequest, MessagesRequest
+from kvfold.server.apis.ollama import OllamaChatRequest, OllamaGenerateRequest
 from kvfold.server.apis.responses import ResponsesRequest
 
 ROUTES: dict[str, type[ApiRequest]] = {
@@ -12,4 +13,6 @@ ROUTES: dict[str, type[ApiRequest]] = {
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": CountRequest,
+    "/api/chat": OllamaChatRequest,
+    "/api/generate": OllamaGenerateRequest,
 }

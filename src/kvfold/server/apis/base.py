@@ -67,15 +67,8 @@ class ApiRequest(Body):
     # The API's fields that would change the answer and are not implemented, each with the values that ask for nothing.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
+    model: str = ""
     stream: bool = False
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    # Options of `LLM` that not every API has, in vLLM's spelling.
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
-    ignore_eos: bool = False
     cache_salt: str = Field("", max_length=limits.MAX_SALT_CHARACTERS)
 
     @classmethod
@@ -102,14 +95,29 @@ class ApiRequest(Body):
     def _refusal(cls, field: str) -> str:
         return f"{field} is not supported"
 
+
+class SamplingRequest(ApiRequest):
+    """A request that has its sampling options at the top of its body."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    # Options of `LLM` that not every API has, in vLLM's spelling.
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    ignore_eos: bool = False
+
     def _options(self, max_tokens: int | None, stops: Iterable[str] = ()) -> Json:
         """`GenerateOptions`."""
-        shared = self.model_dump(include=ApiRequest.model_fields.keys() - {"stream"})
+        shared = self.model_dump(include=SamplingRequest.model_fields.keys() - {"model", "stream"})
         return shared | {"max_tokens": max_tokens, "stop": [stop for stop in stops if stop] or None}
 
 
 class Answer(ABC):
     """One request's response. Give it each delta once: through `chunks` to stream, or else through `keep`."""
+
+    media_type = "text/event-stream; charset=utf-8"  # of a stream
 
     def __init__(self, accepted: Accepted) -> None:
         self.prompt_tokens, self.cached_tokens, self.completion_tokens = accepted.prompt_tokens, 0, 0
@@ -127,7 +135,7 @@ class Answer(ABC):
 
     @abstractmethod
     def opening(self) -> bytes:
-        """This and the rest give server-sent events."""
+        """This and the rest give parts of a stream."""
 
     @abstractmethod
     def chunks(self, delta: Delta) -> bytes: ...

@@ -110,7 +110,7 @@ class ResponseFormat(Body):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-def _switch_or_effort(think: Any) -> Any:
+def switch_or_effort(think: Any) -> Any:
     if not isinstance(think, bool | str):
         raise ValueError('must be true, false or an effort such as "low"')
     return think
@@ -135,7 +135,7 @@ class ChatRequest(ChoicesRequest):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
-    think: Annotated[Any, AfterValidator(_switch_or_effort)] = None
+    think: Annotated[Any, AfterValidator(switch_or_effort)] = None
     thinking_budget: Budget | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field({})

@@ -12,7 +12,7 @@ from pydantic import Field
 from kvfold.chat.events import Closed, Finished, Item, closed_items
 from kvfold.chat.request import Json
 from kvfold.server import limits
-from kvfold.server.apis.base import Answer, ApiRequest, Body, Stops, event
+from kvfold.server.apis.base import Answer, Body, SamplingRequest, Stops, event
 from kvfold.server.errors import Failure
 from kvfold.server.json_text import Encoded, encode
 from kvfold.server.service import Accepted, Delta
@@ -22,7 +22,7 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class ChoicesRequest(ApiRequest):
+class ChoicesRequest(SamplingRequest):
     n: int = Field(1, ge=1, le=limits.MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=0)

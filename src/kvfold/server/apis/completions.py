@@ -2,7 +2,7 @@
 
 import codecs
 from collections import defaultdict
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -12,7 +12,7 @@ from kvfold.server import limits
 from kvfold.server.apis.choices import ChoicesAnswer, ChoicesRequest, token_text
 from kvfold.server.errors import ApiError
 from kvfold.server.options import ServerOptions
-from kvfold.server.service import Accepted, Delta, Job, ScoredToken
+from kvfold.server.service import Accepted, Delta, Infill, Job, ScoredToken
 
 
 def _prompts(prompt: Any) -> Any:
@@ -24,10 +24,9 @@ def _prompts(prompt: Any) -> Any:
 
 
 class CompletionRequest(ChoicesRequest):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",)}
-
     prompt: Annotated[list[Any], Field(max_length=limits.MAX_CHOICES), BeforeValidator(_prompts)]  # texts or id lists
     max_tokens: int | None = Field(16, ge=0)
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
     best_of: int | None = None
@@ -38,7 +37,10 @@ class CompletionRequest(ChoicesRequest):
         if (choices := self.n * len(self.prompt)) > limits.MAX_CHOICES:
             raise ApiError(f"prompts times n is {choices}; the limit is {limits.MAX_CHOICES}", param="n")
         scores = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
-        return Job(self.prompt, self._sampling() | scores, self.stream, self.n, echo=self.echo)
+        if self.suffix and (self.echo or not all(isinstance(prompt, str) for prompt in self.prompt)):
+            raise ApiError("a suffix needs a prompt that is text, and no echo", param="suffix")
+        prompts = [Infill(prompt, self.suffix) for prompt in self.prompt] if self.suffix else self.prompt
+        return Job(prompts, self._sampling() | scores, self.stream, self.n, echo=self.echo)
 
     def answer(self, accepted: Accepted) -> "CompletionAnswer":
         return CompletionAnswer(self, accepted)

@@ -10,7 +10,7 @@ from kvfold.chat.events import Item, new_id
 from kvfold.chat.request import Chat, Json, Tool
 from kvfold.server import limits
 from kvfold.server.apis import base
-from kvfold.server.apis.base import ApiRequest, Body, Budget, Stops, ToolName
+from kvfold.server.apis.base import Body, Budget, SamplingRequest, Stops, ToolName
 from kvfold.server.apis.items import ItemsAnswer
 from kvfold.server.apis.messages_input import Message, System, instructions_of
 from kvfold.server.errors import ApiError, Failure
@@ -64,7 +64,7 @@ class OutputConfig(Body):
     format: Format | None = None
 
 
-class MessagesRequest(ApiRequest):
+class MessagesRequest(SamplingRequest):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"container": ()}
 
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)

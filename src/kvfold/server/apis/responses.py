@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from kvfold.chat.request import Chat, Json
 from kvfold.server import limits
 from kvfold.server.apis import base
-from kvfold.server.apis.base import ApiRequest, Body, Budget, first_given
+from kvfold.server.apis.base import Body, Budget, SamplingRequest, first_given
 from kvfold.server.apis.chat import choice_object
 from kvfold.server.apis.responses_input import STATELESS, Item, Reasoning, TextOptions, conversation
 from kvfold.server.apis.responses_output import Callee, ResponsesAnswer
@@ -37,7 +37,7 @@ def _items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class ResponsesRequest(ApiRequest):
+class ResponsesRequest(SamplingRequest):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(_STATEFUL, ()),
         "background": (False,),

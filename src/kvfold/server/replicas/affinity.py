@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from kvfold.chat.request import Chat
-from kvfold.server.service import Job, Prompt
+from kvfold.server.service import Infill, Job, Prompt
 
 BLOCK_CHARACTERS = 256  # about a page of tokens, so the front needs no tokenizer
 BLOCK_TOKENS = 64
@@ -18,11 +18,12 @@ Replica = TypeVar("Replica", bound=Hashable)
 
 def prefix_marks(job: Job) -> list[int]:
     """Chained hashes of the prompt's blocks. Two requests share as many leading marks as they do blocks."""
-    salted = hash(job.options["cache_salt"])
+    salted = hash((job.model, job.options["cache_salt"]))
     return list(accumulate(_blocks(job.prompts[0]), lambda mark, block: hash((mark, block)), initial=salted))[1:]
 
 
 def _blocks(prompt: Prompt) -> Iterator[Hashable]:
+    prompt = prompt.prefix if isinstance(prompt, Infill) else prompt
     if not isinstance(prompt, Chat):
         size = BLOCK_CHARACTERS if isinstance(prompt, str) else BLOCK_TOKENS
         yield from (tuple(prompt[end - size : end]) for end in range(size, len(prompt) + 1, size))

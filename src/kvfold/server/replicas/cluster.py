@@ -2,9 +2,9 @@
 
 import logging
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import replace
 
 import ray
 from ray import serve
@@ -13,16 +13,18 @@ from ray._private.state import available_resources_per_node
 from kvfold.errors import KvfoldError
 from kvfold.server.errors import logger
 from kvfold.server.hosts import is_loopback
+from kvfold.server.options import RegistryOptions
 from kvfold.server.replicas.client import ReplicaService
 from kvfold.server.replicas.deployments import bind_replicas
 from kvfold.server.replicas.loopback import start_local_ray, use_loopback
+from kvfold.server.run import freeze_imports
 from kvfold.server.service import Service
 
 
 @contextmanager
-def run_replicas(arguments: Mapping[str, Any], count: int, address: str | None = None) -> Iterator[Service]:
-    """Starts `count` replicas of `LLM(**arguments)`, on the Ray at `address` or on a new local one."""
-    arguments = dict(arguments)
+def run_replicas(options: RegistryOptions, count: int, address: str | None = None) -> Iterator[Service]:
+    """Starts `count` replicas that serve these models, on the Ray at `address` or on a new local one."""
+    arguments = dict(options.arguments)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
@@ -31,7 +33,9 @@ def run_replicas(arguments: Mapping[str, Any], count: int, address: str | None =
         if arguments.get("device") == "cuda" and (gpus := sum(int(node.get("GPU", 0)) for node in nodes)) < count:
             raise KvfoldError(f"{count} replicas need a GPU each, but Ray has {gpus} free")
         threads = share_cores([int(node.get("CPU", 0)) for node in nodes], count, arguments.pop("threads", None))
-        application = bind_replicas(arguments, count=count, threads=threads, pin=address is None)
+        application = bind_replicas(
+            replace(options, arguments=arguments), count=count, threads=threads, pin=address is None
+        )
 
         # The front stays in this process: one hop fewer for each token, and signals drain it as they do without Ray.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
@@ -44,6 +48,7 @@ def run_replicas(arguments: Mapping[str, Any], count: int, address: str | None =
         logger.info(
             "%d replicas, with %d CPUs each, run on Ray at %s", count, threads, ray.get_runtime_context().gcs_address
         )
+        freeze_imports()
         yield ReplicaService(handle, paced=True)
 
 

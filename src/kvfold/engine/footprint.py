@@ -1,0 +1,52 @@
+"""The memory that an engine will take, worked out before its model is loaded."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from kvfold.cache.group import StateGroup
+from kvfold.engine.drafting.drafter import MAX_DRAFT
+from kvfold.formats.catalog import kv_format
+from kvfold.formats.weight_format import WEIGHT_FORMATS
+from kvfold.models import ModelFiles, ModelSpec, open_files, read_spec, weight_bytes
+from kvfold.models.compute.entries import TableEntry
+from kvfold.models.files.loader import DEFAULT_WEIGHTS
+from kvfold.models.files.sizes import own_sizes
+
+_BYTES_A_TOKEN = 1500  # of the vocabulary: in the tokenizer, the grammars' copy of it and a step's logits
+_BUFFERS = 8  # a step's buffers and the drafters that nobody named take up to this part of the weights' size
+
+
+@dataclass(frozen=True)
+class Footprint:
+    fixed: int  # everything but the cache
+    spec: ModelSpec
+    kv: str
+
+    @classmethod
+    def of(
+        cls, files: ModelFiles, *, weights: str | None, kv: str, speculate: str | None, draft_model: str | None
+    ) -> "Footprint":
+        spec, size = read_spec(files), _weights(files, weights)
+        fixed = size + size // _BUFFERS + _BYTES_A_TOKEN * spec.vocab
+        if speculate == "self":
+            fixed += weight_bytes(spec, "int4")
+        if draft_model is not None:
+            fixed += sum(path.stat().st_size for path in open_files(draft_model).paths())
+        return cls(fixed, spec, kv)
+
+    def cache(self, tokens: int) -> int:
+        """The least `kv_memory` that is sure to hold a sequence."""
+        groups = self.spec.cache_groups
+        guesses = sum(each.layers * each.layer_bytes(MAX_DRAFT) for each in groups if isinstance(each, StateGroup))
+        return guesses + sum(group.peak_bytes(kv_format(self.kv), tokens) for group in groups)
+
+    def longest(self, kv_memory: int) -> int:
+        return bisect_right(range(1, self.spec.max_context + 1), kv_memory, key=self.cache)
+
+
+def _weights(files: ModelFiles, weights: str | None) -> int:
+    spec, own = read_spec(files), files.own_weights()
+    if weights is not None or own is None or own in WEIGHT_FORMATS:
+        return weight_bytes(spec, weights or own or DEFAULT_WEIGHTS)
+    sizes = own_sizes(files)
+    return sum(sizes.get(entry.name, 0) for entry in spec.outline.entries if not isinstance(entry, TableEntry))

@@ -1,0 +1,113 @@
+"""Loading and unloading a server's models, and what each asks of its budget."""
+
+import gc
+import time
+from dataclasses import dataclass
+
+import torch
+
+from kvfold.cache.sizes import available_memory, parse_size
+from kvfold.engine import LLM
+from kvfold.engine.footprint import Footprint
+from kvfold.engine.runner import Runner
+from kvfold.engine.settings import Settings
+from kvfold.errors import KvfoldError
+from kvfold.kernels import get_backend
+from kvfold.kernels.memory import release_freed
+from kvfold.models import Progress, read_spec
+from kvfold.models.files.hub import offline
+from kvfold.models.files.loader import read_chat_defaults
+from kvfold.server.budget import Claim
+from kvfold.server.catalog import Catalog, Offer
+from kvfold.server.errors import ApiError, logger
+from kvfold.server.options import RegistryOptions
+from kvfold.server.worker import Worker
+
+_SHORTEST_CONTEXT = 2048  # a model with no room for this many tokens does not fit
+_SETTINGS = ("max_context", "kv_memory", "kv_dir", "kv_dir_size", "speculate", "draft_model")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a model is to be loaded."""
+
+    claim: Claim = Claim()
+    kv_memory: int | None = None  # None leaves it to the engine
+    context: int | None = None  # the most that this holds
+
+
+class Loader:
+    """`share` is the part of the machine's free memory that its defaults go by."""
+
+    def __init__(self, options: RegistryOptions, catalog: Catalog, share: float = 1) -> None:
+        self._options, self._catalog, self._share = options, catalog, share
+        given = options.arguments
+        settings = {name: given[name] for name in _SETTINGS if name in given}
+        self._kv_memory = Settings.check(label="", kv=given.get("kv", "int8"), **settings).kv_memory
+        self._device = get_backend(given.get("device", "auto"), given.get("threads")).device
+        self._runner = Runner()
+        self._workers: list[Worker] = []
+        self.closing = False
+        self.memory: int | None = None  # one model has no budget unless it is given one
+        if options.memory is not None:
+            self.memory = parse_size(options.memory, "memory")
+        elif not options.single:
+            on_cpu = self._device.type == "cpu"
+            free = share * available_memory() if on_cpu else torch.cuda.mem_get_info(self._device)[0]
+            self.memory = int(free * 3 / 4)
+
+    def plan(self, name: str, footprint: Footprint) -> Plan:
+        """Beside other models, a cache takes at most half of what its own weights leave."""
+        assert self.memory is not None
+        context = min(footprint.spec.max_context, self._options.arguments.get("max_context") or 2**31)
+        smallest = min(footprint.cache(min(context, _SHORTEST_CONTEXT)), self._kv_memory or self.memory)
+        if (left := self.memory - footprint.fixed) < smallest:
+            sizes = f"{(footprint.fixed + smallest) / 1e6:,.0f} MB, and the server has {self.memory / 1e6:,.0f} MB"
+            raise ApiError(f"{name} needs {sizes}: see --memory", param="model", code="model_too_large")
+        most = min(left, self._kv_memory or max(smallest, left if self._options.single else left // 2))
+        claim = Claim(footprint.fixed, min(most, footprint.cache(context)), most)
+        if self._device.type != "cpu":  # where a cache is taken whole, and cannot be lent
+            most = most if self._kv_memory else claim.least
+            claim = Claim(footprint.fixed + most)
+        return Plan(claim, most, min(context, footprint.longest(most)))
+
+    @offline()
+    def load(self, offer: Offer, plan: Plan, progress: Progress | None = None) -> Worker:
+        def report(stage: str, done: int, total: int) -> None:
+            if stage != "prefill" and self.closing:
+                raise KvfoldError("the server is shutting down")
+            if stage != "prefill" and progress is not None:
+                progress(stage, done, total)
+
+        started, arguments, files = time.monotonic(), dict(self._options.arguments), self._catalog.open(offer)
+        limit, usual = read_spec(files).max_context, read_chat_defaults(files).context
+        if (asked := arguments.get("max_context")) is not None:
+            arguments["max_context"], usual = asked if self._options.single else min(asked, limit), None
+        elif usual is not None:  # a request may ask for more than its Modelfile does
+            arguments["max_context"] = limit
+        arguments["kv_memory"] = plan.kv_memory or self._kv_memory
+        llm = LLM(offer.source, **arguments, progress=report)
+        if arguments["kv_memory"] is None and self._share < 1 and self._device.type == "cpu":
+            llm.engine.keep_share_of_memory(self._share)  # caches fill, so replicas cannot each have half of it all
+        logger.info("loaded %a in %.1f s", offer.name, time.monotonic() - started)
+        if advice := llm.engine.advice:
+            logger.info(advice)
+        self._workers.append(Worker(llm, offer.name, runner=self._runner, usual_context=usual))
+        return self._workers[-1]
+
+    def unload(self, worker: Worker) -> None:
+        """This waits for its pages to reach the disk."""
+        worker.close()
+        self._workers.remove(worker)
+        self.tidy()
+        logger.info("unloaded %a", worker.name)
+
+    def tidy(self) -> None:
+        gc.collect()
+        release_freed()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
