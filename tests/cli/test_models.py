@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from kvfold.models.files import ollama
 from tests.models.gguf.writing import save_tiny_gguf
+from tests.models.stores import pulled, write
 
 COMMIT = "c" * 40
 
@@ -28,11 +29,6 @@ def home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-
-
 def on_hub(home, name, files, ref="main", commit=COMMIT):
     repo = home / "hub" / f"models--{name.replace('/', '--')}"
     write(repo / "refs" / ref, commit.encode())
@@ -40,16 +36,6 @@ def on_hub(home, name, files, ref="main", commit=COMMIT):
     for number, (file, content) in enumerate(files.items()):
         write(repo / "blobs" / f"{commit}{number}", content)
         (repo / "snapshots" / commit / file).symlink_to(f"../../blobs/{commit}{number}")
-
-
-def pulled(store, name, **layers):
-    listed = []
-    for number, (kind, content) in enumerate(layers.items()):
-        digest = f"{len(content):032}{number:032}"
-        write(store / "blobs" / f"sha256-{digest}", content)
-        kind = f"application/vnd.ollama.image.{kind}"
-        listed.append({"mediaType": kind, "digest": f"sha256:{digest}", "size": len(content)})
-    write(store / "manifests" / name, {"schemaVersion": 2, "layers": listed or None})
 
 
 def files_of(folder):

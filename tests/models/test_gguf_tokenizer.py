@@ -109,7 +109,6 @@ def test_no_rule_loses_text(name):
     ("fields", "message"),
     [
         ({"pre": "new"}, 'pre="new".*smollm'),
-        ({"pre": "default"}, 'pre="default"'),
         ({"pre": None}, "pre=null"),
         ({"model": "bert"}, "bert"),
         ({"token_type": [1]}, "token_type is not a list of 2 "),

@@ -8,7 +8,7 @@ import httpx
 from kvfold.chat.events import Assembler, Piece
 from kvfold.server.app import create_app
 from kvfold.server.options import ServerOptions
-from kvfold.server.service import Accepted, Delta, Status
+from kvfold.server.service import Accepted, Delta, ModelCard, Status
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
@@ -33,7 +33,13 @@ class Script:
             yield [event]
 
     async def status(self):
-        return [Status("0", "model", 9, {})]
+        return [Status("0", [], [], {})]
+
+    async def models(self):
+        return [await self.model("model")]
+
+    async def model(self, name):
+        return ModelCard(name=name)
 
 
 class Front:

@@ -10,7 +10,7 @@ from kvfold import KvfoldError
 from kvfold.server import exchange
 from kvfold.server.app import create_app
 from kvfold.server.options import ServerOptions
-from kvfold.server.service import Accepted, Status
+from kvfold.server.service import Accepted, ModelCard, Status
 from tests.server.front import deltas
 from tests.server.process import PATIENCE
 
@@ -18,8 +18,8 @@ from tests.server.process import PATIENCE
 class Service:
     """It stays silent until the front has written to the client that many times."""
 
-    def __init__(self, *, silence=0, error=None, workers=()):
-        self._silence, self._error, self._workers = silence, error, workers
+    def __init__(self, *, silence=0, error=None, name=None):
+        self._silence, self._error, self._name = silence, error, name
         self.writes = asyncio.Semaphore(0)
 
     async def generate(self, request):
@@ -33,7 +33,10 @@ class Service:
         yield [end]
 
     async def status(self):
-        return self._workers
+        return [Status("0", [], [], {})] if self._name else []
+
+    async def models(self):
+        return [ModelCard(name=self._name)]
 
 
 def send(service, method="POST", path="/v1/completions", **request):
@@ -125,7 +128,7 @@ def test_a_wrong_route_is_told_the_right_ones():
 @pytest.mark.parametrize("host", ["localhost:8", "<b>", "[", "a b"])
 def test_the_root_shows_names_as_text(host):
     name = "<script>\x1b[2J\x9b\udcff"
-    response = send(Service(workers=[Status("0", name, 9, {})]), "GET", "/", headers={"Host": host})
+    response = send(Service(name=name), "GET", "/", headers={"Host": host})
     headers = response.headers
     assert (headers["content-type"], headers["x-content-type-options"]) == ("application/json", "nosniff")
     assert response.json()["model"] == name

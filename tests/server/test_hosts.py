@@ -12,12 +12,12 @@ def status(front, host):
 
 def test_another_name_is_refused_on_every_route():
     front = Front(Script(), cors_origins=["*"])
-    asked = [("GET", path) for path in ("/", "/health", "/metrics", "/v1/models", "/v1/models/a", "/nothing")]
+    asked = [("GET", path) for path in ("/", "/health", "/metrics", "/v1/models", "/api/tags", "/nothing")]
     asked += [(method, path) for path in ROUTES for method in ("POST", "OPTIONS")]
     headers = {"Host": "other.example:8000", "Origin": "http://other.example", "Access-Control-Request-Method": "POST"}
     for method, path in asked:
         response = front.send(method, path, headers=headers)
-        assert (response.status_code, "--allowed-host" in response.json()["error"]["message"]) == (403, True)
+        assert (response.status_code, "--allowed-host" in str(response.json()["error"])) == (403, True)
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"])

@@ -20,6 +20,7 @@ from packaging.version import Version
 
 from kvfold import KvfoldError
 from kvfold.server import limits
+from kvfold.server.options import RegistryOptions
 from kvfold.server.replicas import application
 from kvfold.server.replicas.cluster import share_cores
 from kvfold.server.replicas.deployments import with_absolute_paths
@@ -152,5 +153,7 @@ def test_cores_are_shared_out_node_by_node():
 def test_replicas_get_paths_that_hold_in_any_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "local").mkdir()
-    given = {"model": "local", "draft_model": "on/the-hub", "kv_dir": "not-yet"}
-    assert with_absolute_paths(given) == given | {name: str(tmp_path / given[name]) for name in ("model", "kv_dir")}
+    given = RegistryOptions(models={"a": "local", "b": "on/the-hub"}, arguments={"kv_dir": "not-yet"})
+    absolute = with_absolute_paths(given)
+    assert absolute.models == {"a": str(tmp_path / "local"), "b": "on/the-hub"}
+    assert absolute.arguments == {"kv_dir": str(tmp_path / "not-yet")}

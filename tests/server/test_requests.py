@@ -58,7 +58,7 @@ def test_a_refusal_names_the_field(fields, param):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"suffix": "end"}, "suffix"),
+        ({"suffix": "end", "echo": True}, "suffix"),
         ({"best_of": 3}, "best_of"),
         ({"prompt": ["a"] * 33, "n": 2}, "n"),
         *(({"prompt": prompt}, "prompt") for prompt in (None, 1, [1.0], [True], [1, "a"], [["a"]])),

@@ -115,19 +115,20 @@ def cached(response):
 
 def test_models_and_health(server, model, replicas):
     (listed,) = server.client.models.list()
-    assert (listed.id, listed.context_length, listed.max_model_len) == (str(model), CONTEXT, CONTEXT)
-    assert server.client.models.retrieve("any/name").id == str(model)
-    assert server.http.get("/health").json() == {"status": "ok", "replicas": replicas or 1}
+    assert (listed.id, listed.context_length, listed.max_model_len) == (model.name, CONTEXT, CONTEXT)
+    assert server.client.models.retrieve("any/name").id == model.name
+    health = {"status": "ok", "replicas": replicas or 1, "models": {"loaded": 1, "failed": 0}}
+    assert server.http.get("/health").json() == health
 
 
 def test_the_root_says_what_is_served_and_where(server, model, replicas):
     about, base = server.http.get("/").json(), f"http://127.0.0.1:{server.port}"
-    assert (about["model"], about["context_length"], about["replicas"]) == (str(model), CONTEXT, replicas or 1)
-    assert about["base_urls"] == {"openai": f"{base}/v1", "anthropic": base}
+    assert (about["model"], about["context_length"], about["replicas"]) == (model.name, CONTEXT, replicas or 1)
+    assert about["base_urls"] == {"openai": f"{base}/v1", "anthropic": base, "ollama": base}
     statuses = [server.http.request(*route.split()).status_code for route in about["routes"]]
-    assert statuses == [400] * 5 + [200] * 3  # a POST with no body
+    assert statuses == [400] * 7 + [200] * 5  # a POST with no body
     refusal = server.http.get("/", headers={"Authorization": ""})
-    assert (refusal.status_code, str(model) in refusal.text) == (401, False)
+    assert (refusal.status_code, model.name in refusal.text) == (401, False)
 
 
 def test_a_chat_is_the_engines_own(server, llm):
@@ -390,7 +391,7 @@ def test_leaving_cancels_and_is_counted_on_every_route(server, route):
 
 def test_every_refusal_is_logged_and_counted_with_its_code(server):
     for code, line, send in [
-        ("unknown_route", "GET '/api/tags' 404", lambda: server.http.get("/api/tags")),
+        ("unknown_route", "GET '/props' 404", lambda: server.http.get("/props")),
         ("invalid_api_key", "GET '/metrics' 401", lambda: server.http.get("/metrics", headers={"Authorization": ""})),
         ("invalid_request", "/v1/messages 400", lambda: server.http.post("/v1/messages", json={})),
     ]:

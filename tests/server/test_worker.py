@@ -87,9 +87,9 @@ def test_a_grammar_ignores_an_eos_id_that_the_model_does_not_have(tmp_path):
 
 def test_the_listed_context_is_one_that_the_memory_holds(tmp_path):
     with LLM(save_tiny_model(tmp_path), threads=1, kv_memory="100kB") as llm:
-        (status,) = asyncio.run(Worker(llm, "model").status())
-        assert status.max_context < llm.max_context
-        prompt = [5] * (status.max_context - 2)
+        context = Worker(llm, "model").context
+        assert context < llm.max_context
+        prompt = [5] * (context - 2)
         assert ask(llm, prompt=prompt, max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
         assert ask(llm, prompt=prompt, max_tokens=32_000, ignore_eos=True)["finish_reason"] == "length"
         assert ask(llm, prompt=[*prompt, 5, 5]).code == "context_length_exceeded"

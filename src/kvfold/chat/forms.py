@@ -164,7 +164,7 @@ def _deepseek(call: str, comma: str) -> Block:
 # A template has the first form whose signs it holds, unless it writes a call in a way that the form cannot read.
 FORMS = {
     "harmony": Form(
-        signs=("<|channel|>commentary",),
+        signs=("<|channel|>", "commentary"),
         blocks=tuple(
             Block(open=f"{start} to=", first=not start, lead=lead, call=_HARMONY)
             for start in ("<|channel|>commentary", "<|channel|>analysis", "<|start|>assistant", "")

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -31,7 +31,7 @@ _SETTINGS = ("max_context", "kv_memory", "kv_dir", "kv_dir_size", "speculate", "
 class Plan:
     """How a model is to be loaded."""
 
-    claim: Claim = Claim()
+    claim: Claim = field(default_factory=Claim)
     kv_memory: int | None = None  # None leaves it to the engine
     context: int | None = None  # the most that this holds
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics. The front counts requests; each replica's and each engine's own figures are fetched when scraped."""
+"""Prometheus metrics. The front counts requests; replicas' and engines' own figures are fetched when scraped."""
 
 from collections.abc import Iterator
 

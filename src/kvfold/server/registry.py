@@ -239,7 +239,8 @@ class Registry:
         shrunk = [(each, caches[offer]) for offer, each in self._loaded.items() if caches[offer] < each.cache]
         for loaded, cache in shrunk:
             loaded.cache = cache
-        self._change = asyncio.create_task(self._carry_out(waiter, gone, [each for each, _ in shrunk], caches))
+        change = self._carry_out(waiter, gone, [each for each, _ in shrunk], caches)
+        self._change = asyncio.get_running_loop().create_task(change)
 
     async def _carry_out(
         self, waiter: _Waiter | None, gone: list[Worker], shrunk: list[_Loaded], caches: dict[Offer, int]
@@ -257,6 +258,10 @@ class Registry:
                     loaded.cache = caches[offer]
             if waiter is not None:
                 await self._serve(waiter, caches[waiter.offer])
+        except Exception as error:  # or the same change would be tried for ever
+            logger.error("memory could not be shared out", exc_info=error)
+            if waiter is not None and not waiter.turn.done():
+                waiter.turn.set_exception(ApiError("the server's log has the cause", status=500, code="model_failed"))
         finally:
             self._change = None
         self._advance()

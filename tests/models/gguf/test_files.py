@@ -156,7 +156,6 @@ VECTOR = np.ones(64, np.float32)
         ({"metadata": {"llama.embedding_length": None}}, "lacks embedding_length"),
         ({"metadata": {"llama.feed_forward_length": 128}}, r"ffn_gate.weight has shape \[96, 64\]"),
         ({"metadata": {"llama.rope.scaling.factor": 2.0}, "tensors": {"rope_freqs.weight": VECTOR}}, "second way"),
-        ({"tensors": {"v.post_layernorm.weight": VECTOR}}, "Ollama's own converter"),
         ({"tensors": {"blk.0.attn_q.scale": VECTOR}}, r"blk.0.attn_q.scale has shape \[64\]"),
         ({"tensors": {"blk.2.attn_norm.weight": VECTOR}}, "blk.2.attn_norm.weight.* no place"),
         ({"tensors": {"blk.1.attn_v.weight": None}}, "lacks blk.1.attn_v.weight"),

@@ -19,7 +19,7 @@ _FIELDS = re.compile(r"(\$\w*)?((?:\.[A-Za-z]\w*)*)")
 _PRELUDE = """\
 {% macro show(x) %}{{ x if x is string or x is undefined else x | tojson(separators=(',', ':')) }}{% endmacro %}
 {% macro typescript(p) %}
-{% for kind in p.anyOf | map(attribute='type') if p.anyOf else [p.type] if p.type is string else p.type or [''] %}
+{% for kind in (p.anyOf | map(attribute='type') if p.anyOf else [p.type] if p.type is string else p.type or ['']) %}
 {{ {'string': 'string', 'number': 'number', 'integer': 'number', 'boolean': 'boolean', 'array': 'any[]',
     'object': 'Record<string, any>', 'null': 'null'}.get(kind, 'any') ~ ('' if loop.last else ' | ') }}
 {%- endfor %}
@@ -49,9 +49,12 @@ _BY_TURNS = """\
 {% set v.response = m.content if m.role == 'assistant' else v.response %}
 {% endfor %}
 {{ last_turn(dict(top, system=v.system, prompt=v.prompt, response=v.response)) }}"""
-_ORDER = {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FUNCTIONS: dict[str, Callable[..., str]] = {
-    **{name: (f"({{}} {sign} {{}})").format for name, sign in _ORDER.items()},
+    "ne": "({} != {})".format,
+    "lt": "({} < {})".format,
+    "le": "({} <= {})".format,
+    "gt": "({} > {})".format,
+    "ge": "({} >= {})".format,
     "eq": lambda first, *others: f"({first} in [{', '.join(others)}])",
     "and": lambda *terms: f"({' and '.join(terms)})",
     "or": lambda *terms: f"({' or '.join(terms)})",
@@ -171,8 +174,10 @@ class _Translator:
             return _quoted(word[1:-1] if word[0] == "`" else json.loads(word, strict=False))
         if re.fullmatch(r"-?[0-9]{1,9}|true|false|nil", word):
             return word.replace("nil", "none")
-        if word == "." or (fields := _FIELDS.fullmatch(word)):
-            return self._names["."] if word == "." else self._variable(fields[1] or ".") + _subscripts(fields[2])
+        if word == ".":
+            return self._names["."]
+        if fields := _FIELDS.fullmatch(word):
+            return self._variable(fields[1] or ".") + _subscripts(fields[2])
         if word == "currentDate":
             return _FUNCTIONS[word]()
         raise KvfoldError(f"it uses {word!r:.40}")

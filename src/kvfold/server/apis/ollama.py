@@ -134,8 +134,8 @@ class OllamaGenerateRequest(OllamaRequest):
     def turns(self) -> list[Json]:
         """Clients only pass `context` back, so it holds the turns so far, as the bytes of their JSON."""
         try:
-            past = json.loads(bytes(self.context) or b"[]")
-            turns = [Message(role=role, content=content).plain() for role, content in past[: limits.MAX_MESSAGES]]
+            past = json.loads(bytes(self.context) or b"[]")[: limits.MAX_MESSAGES]
+            turns = [Message.model_validate({"role": role, "content": text}).plain() for role, text in past]
         except (ValueError, TypeError, KeyError, RecursionError):
             raise ApiError("context must be one that this server gave", param="context") from None
         if self.system:
@@ -168,9 +168,9 @@ class OllamaAnswer(Answer):
         self._scores += [encode(_logprobs(delta))[1:-1]] if delta.logprobs else []
 
     def whole(self) -> Json:
-        texts = (whole_text(self._items, kind) for kind in ("content", "reasoning"))
+        content, thinking = whole_text(self._items, "content"), whole_text(self._items, "reasoning")
         scores = {"logprobs": Encoded(b"[%b]" % b",".join(self._scores))} if self._scores else {}
-        return self._line(*texts, whole_calls(self._items)) | scores | self._ending()
+        return self._line(content, thinking, whole_calls(self._items)) | scores | self._ending()
 
     def opening(self) -> bytes:
         return b""

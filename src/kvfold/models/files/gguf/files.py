@@ -68,7 +68,7 @@ class GgufFiles:
 
     def tokenizer_files(self) -> Mapping[str, bytes]:
         with naming(self._name):
-            choose = self._modelfile and partial(self._modelfile.chat_template, self._config)
+            choose = partial(self._modelfile.chat_template, self._config) if self._modelfile else None
             return tokenizer_files(self._metadata, tokenizer_rules(self._config).prefix_space, choose)
 
     def own_weights(self) -> str | None:
