@@ -120,7 +120,7 @@ def test_answers_are_the_same_in_batches_from_prefixes_and_after_preemption(
         step(llm, 20)
         llm.engine.scheduler._preempt()
         finish(llm)
-        assert [each.logprobs for each in requests] == [each.logprobs for each in expected]
+        assert [each.reply.logprobs for each in requests] == [each.logprobs for each in expected]
         assert len(drafts) > 20
     assert roomy.stats().cached_tokens >= 192
     assert roomy.stats().accepted_tokens > 100

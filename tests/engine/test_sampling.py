@@ -115,3 +115,11 @@ def test_top_tokens_match_a_stable_sort_whatever_the_ties(vocab, top, levels, se
     row = np.random.default_rng(seed).integers(levels, size=vocab).astype(np.float32)
     (score,) = HostSampler(vocab).score(torch.from_numpy(row)[None], 0, [0], min(top, vocab))
     assert list(score.top) == np.argsort(-row, kind="stable")[:top].tolist()
+
+
+@pytest.mark.parametrize(
+    ("window", "costs"), [(0, {}), (2, {5: 1.5, 301: 1.5}), (6, {2: 1.5, 5: 2.5, 300: 1.5, 301: 1.5})]
+)
+def test_a_window_penalizes_only_the_latest_tokens_of_the_prompt_and_the_reply(window, costs):
+    tokens, found = sampling(presence_penalty=1, frequency_penalty=0.5, penalty_window=window).penalties()
+    assert dict(zip(tokens.tolist(), found.tolist(), strict=True)) == costs

@@ -39,7 +39,7 @@ class Script:
         return [await self.model("model")]
 
     async def model(self, name):
-        return ModelCard(name=name)
+        return ModelCard(name="model")
 
 
 class Front:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -52,7 +53,7 @@ class Inbox:
         engine.submit(sequences)
 
     def put(self, index: int, chunk: Event) -> None:
-        if (running := self._running) is None or self._loop.is_closed():
+        if (running := self._running) is None:
             return
         engine, sequences = running
         last = isinstance(chunk, Exception) or chunk.completion is not None
@@ -60,14 +61,14 @@ class Inbox:
         if full := len(self._chunks) >= MAX_BACKLOG and not last:
             engine.pause(sequences[index])
             self._paused.append(index)
-            self._loop.call_soon_threadsafe(self._watch_stall)
+            self._soon(self._watch_stall)
         self._ended += last
         if self._ended == len(sequences):
-            self._loop.call_soon_threadsafe(self.close)
+            self._soon(self.close)
         due = last or full or self._count % self._batch == 0
         self._count += 1
         if due and not self._ready.is_set():
-            self._loop.call_soon_threadsafe(self._ready.set)
+            self._soon(self._ready.set)
 
     async def take(self) -> list[tuple[int, Event]]:
         """All that has come, which may be nothing. Only the loop sets `_ready`, so a fast engine cannot hog it."""
@@ -88,6 +89,10 @@ class Inbox:
                 running[0].cancel(sequence)
         self._stop_watching()
         self._lease.end()
+
+    def _soon(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            self._loop.call_soon_threadsafe(callback)
 
     def _watch_stall(self) -> None:
         if self._stall is None and self._paused and self._running is not None:
