@@ -252,8 +252,9 @@ def test_a_pulled_model_is_served(serve, hub):  # noqa: F811
         for name, cause in (("llama3.2", "Hugging Face hub"), ("../../etc", "not a name"), ("no/such", "no/such")):
             (failure,) = [event async for event in registry.pull(name)]
             assert (failure.code, cause in failure.message) == ("pull_failed", True)
-        *_, last = [event async for event in registry.pull(f"hf.co/{REPO}")]
-        assert last.done == last.total == (hub.folder / "model.safetensors").stat().st_size
+        bars = {event.total: event.done async for event in registry.pull(f"hf.co/{REPO}")}
+        assert (hub.folder / "model.safetensors").stat().st_size in bars
+        assert all(done == total for total, done in bars.items())
         hub.requests.clear()
         assert len(scores(await events(registry, job(f"hf.co/{REPO}:latest")))) == 4
         assert hub.requests == []

@@ -22,13 +22,13 @@ async def pull(name: str, catalog: Catalog, serves_all: bool) -> AsyncGenerator[
     if not serves_all:
         yield Failure("this server has only the models that it was started with: see --all", 403, code="pull_is_off")
         return
-    latest, stopped = Pulled(0, 0), False
+    latest: dict[int, Pulled] = {}  # for each set of files, by its size
+    stopped = False
 
     def report(stage: str, done: int, total: int) -> None:
-        nonlocal latest
         if stopped:
             raise KvfoldError("the client has left")
-        latest = Pulled(done, total)
+        latest[total] = Pulled(done, total)
 
     def download() -> Failure | None:
         try:
@@ -37,12 +37,12 @@ async def pull(name: str, catalog: Catalog, serves_all: bool) -> AsyncGenerator[
             return Failure(without_paths(error), code="pull_failed")
         return None
 
-    work, told = asyncio.create_task(asyncio.to_thread(download)), latest
+    work = asyncio.create_task(asyncio.to_thread(download))
     try:
-        while not work.done():
+        while latest or not work.done():
             await asyncio.wait([work], timeout=REPORT_SECONDS)
-            if latest != told:
-                yield (told := latest)
+            for total in list(latest):
+                yield latest.pop(total)
         if failure := work.result():
             yield failure
     finally:
