@@ -98,7 +98,7 @@ def peers(args: argparse.Namespace, ids: list[int], threads: int, stack: ExitSta
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text")
+    parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=f"HuggingFaceTB/{THINKER}")
     parser.add_argument("--depth", type=int, default=32768)
     parser.add_argument("--peers", type=Path, help="where the race's setup put them")

@@ -9,6 +9,7 @@ import argparse
 import shlex
 import sys
 import tempfile
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 
@@ -30,7 +31,7 @@ def cached_tokens(client: httpx.Client) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text")
+    parser.add_argument("text", type=Path)
     parser.add_argument("model")
     parser.add_argument("--peer", metavar="COMMAND", help="it gets {port}")
     parser.add_argument("--rounds", type=int, default=3)
