@@ -3,7 +3,7 @@
 import json
 import re
 from collections import ChainMap, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 from kvfold.errors import KvfoldError
@@ -49,23 +49,46 @@ _BY_TURNS = """\
 {% set v.response = m.content if m.role == 'assistant' else v.response %}
 {% endfor %}
 {{ last_turn(dict(top, system=v.system, prompt=v.prompt, response=v.response)) }}"""
+
+
+def _joined(word: str, terms: Iterable[str]) -> str:
+    return f"({f' {word} '.join(terms)})"
+
+
+def _slice(items: str, start: str = "", end: str = "") -> str:
+    return f"{items}[{start}:{end}]"
+
+
+def _index(items: str, *keys: str) -> str:
+    return _listed(items) + "".join(f"[{key}]" for key in keys)
+
+
+def _length(items: str) -> str:
+    return f"({_listed(items)} | length)"
+
+
+def _equal(first: str, *others: str) -> str:
+    return f"({first} in [{', '.join(others)}])"
+
+
+# From the operands of each of Go's functions, already in Jinja, to the whole.
 _FUNCTIONS: dict[str, Callable[..., str]] = {
+    "eq": _equal,
     "ne": "({} != {})".format,
     "lt": "({} < {})".format,
     "le": "({} <= {})".format,
     "gt": "({} > {})".format,
     "ge": "({} >= {})".format,
-    "eq": lambda first, *others: f"({first} in [{', '.join(others)}])",
-    "and": lambda *terms: f"({' and '.join(terms)})",
-    "or": lambda *terms: f"({' or '.join(terms)})",
-    "not": lambda term: f"(not {term})",
-    "len": lambda items: f"({_listed(items)} | length)",
-    "index": lambda items, *keys: _listed(items) + "".join(f"[{key}]" for key in keys),
-    "slice": lambda items, start="", end="": f"{items}[{start}:{end}]",
-    "json": lambda value: f"({value} | tojson(separators=(',', ':')))",
-    "print": lambda *values: f"({' ~ '.join(f'show({value})' for value in values)})",
-    "currentDate": lambda *_: "strftime_now('%Y-%m-%d')",
-    "toTypeScriptType": lambda schema: f"typescript({schema})",
+    "and": lambda *terms: _joined("and", terms),
+    "or": lambda *terms: _joined("or", terms),
+    "not": "(not {})".format,
+    "len": _length,
+    "index": _index,
+    "slice": _slice,
+    "json": "({} | tojson(separators=(',', ':')))".format,
+    "print": lambda *values: _joined("~", map("show({})".format, values)),
+    "currentDate": "strftime_now('%Y-%m-%d')".format,
+    "toTypeScriptType": "typescript({})".format,
 }
 
 
