@@ -128,6 +128,14 @@ struct StageChecker {
     }
   }
 
+  void operator()(const SpanAttend& op) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      const int32_t* span = op.spans.at(row);
+      require(0 <= span[0] && span[0] < span[1] && span[1] <= rows, "spans holds ", span[0], " to ", span[1],
+              ", which is not a run of the ", rows, " rows");
+    }
+  }
+
   void operator()(const Convolve& op) const { check_scan(op.place, op.state_floats(), op.input_floats()); }
   void operator()(const DeltaRule& op) const { check_scan(op.place, op.state_floats(), op.input_floats()); }
 

@@ -19,9 +19,10 @@ struct Norm {
   Floats x, out;
   const float* gain;
   float eps;
+  const float* bias;
 };
 
-enum class Function { Identity, Sigmoid, Silu, Gelu, Tanh };
+enum class Function { Identity, Sigmoid, Silu, Gelu, Tanh, GeluErf };
 
 struct Elementwise {
   // Rows this wide, such as logits, are shared among threads. Narrower ones take less time than handing them out.
@@ -48,6 +49,7 @@ struct Linear {
   int weight_count = 1;
   Mode mode = Mode::Store;
   Activation activation;
+  Function function = Function::Identity;
   const float *bias = nullptr, *norm_gain = nullptr, *input_scale = nullptr;
   const int32_t* input_order = nullptr;
   float norm_eps = 0;
@@ -95,6 +97,12 @@ struct Attend {
   Buffer<uint8_t> boolean_mask;
 };
 
+struct SpanAttend {
+  Floats queries, keys, values, out;
+  Buffer<int32_t> spans;
+  float scale;
+};
+
 struct Route {
   static constexpr int kMaxExperts = 4096;
 
@@ -138,6 +146,7 @@ struct DeltaRule {
 using RowInstruction = std::variant<Embed, Norm, Elementwise, Angles, Rope, Append, Route>;
 using RowPass = std::vector<RowInstruction>;
 
-using Stage = std::variant<RowPass, Elementwise, Linear, HeadLinear, Seal, Attend, Experts, Convolve, DeltaRule>;
+using Stage =
+    std::variant<RowPass, Elementwise, Linear, HeadLinear, Seal, Attend, SpanAttend, Experts, Convolve, DeltaRule>;
 
 }  // namespace kvfold

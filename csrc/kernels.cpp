@@ -60,6 +60,7 @@ namespace {
 #include "kernels/page_product.h"
 #include "kernels/attention_block.h"
 #include "kernels/attention.h"
+#include "kernels/span_attention.h"
 #include "kernels/scan.h"
 #include "kernels/convolve.h"
 #include "kernels/delta_rule.h"
@@ -74,6 +75,7 @@ void run(Context& context, std::span<const Stage> stages, int64_t rows, std::spa
     if (auto* op = std::get_if<RowPass>(&stage)) row_pass(context, *op, rows, batches);
     if (auto* op = std::get_if<Seal>(&stage)) seal(context, *op, std::get<Batch>(batches[op->place.group]));
     if (auto* op = std::get_if<Attend>(&stage)) attend(context, *op, std::get<Batch>(batches[op->place.group]), plans);
+    if (auto* op = std::get_if<SpanAttend>(&stage)) span_attend(context, *op, rows);
     if (auto* op = std::get_if<HeadLinear>(&stage)) head_linear(context, *op, rows);
     if (auto* op = std::get_if<Experts>(&stage)) experts(context, *op, rows, upcoming);
     if (auto* op = std::get_if<Elementwise>(&stage)) wide_elementwise(context, *op, rows);

@@ -101,6 +101,7 @@ class LinearJob {
       alignas(kLine) TileSums sums;
       for (int first = 0; first < kTileColumns; first += kTileWidth) tile(pair, first, tokens, sums);
       finish(sums, begin, column, width);
+      if (op_.function != Function::Identity) activate(begin, column, width);
       pair.fetched += pair.pace * groups_ * (unpacks ? kRunPrefetches : routines.prefetches);
     }
   }
@@ -127,6 +128,17 @@ class LinearJob {
         }
       };
       width - i >= kWidth ? one_vector(kWidth) : one_vector(width - i);
+    }
+  }
+
+  // While the tile's outputs are still in L1.
+  __attribute__((noinline)) void activate(int64_t begin, int64_t column, int64_t width) const {
+    const Function function = op_.function;
+    for (int64_t t = 0; t < tile_tokens(begin); ++t) {
+      float* out = op_.out.at(first_ + begin + t) + column;
+      for_each_vector(0, width, [&](int64_t i, int64_t count) __attribute__((always_inline)) {
+        store_some(out + i, apply(function, load_some(out + i, count)), count);
+      });
     }
   }
 

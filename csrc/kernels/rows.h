@@ -1,6 +1,30 @@
 // The instructions that work a row at a time, and the pass that fuses a run of them.
 
+// Takes the mean from `x`, into `out`.
+void center(const float* x, float* out, int64_t dim) {
+  F sum{};
+  for_each_vector(0, dim,
+                  [&](int64_t i, int64_t count) __attribute__((always_inline)) { sum += load_some(x + i, count); });
+  const float mean = sum_lanes(sum) / static_cast<float>(dim);
+  for_each_vector(0, dim, [&](int64_t i, int64_t count) __attribute__((always_inline)) {
+    store_some(out + i, load_some(x + i, count) - mean, count);
+  });
+}
+
+void layer_norm(const Norm op, int64_t row) {
+  for (int64_t head = 0; head < op.x.heads; ++head) {
+    float* out = op.out.at(row, head);
+    center(op.x.at(row, head), out, op.x.dim);
+    const float factor = inverse_rms(out, op.x.dim, op.eps);
+    for_each_vector(0, op.x.dim, [&](int64_t i, int64_t count) __attribute__((always_inline)) {
+      const F y = load_some(out + i, count) * factor;
+      store_some(out + i, fma(y, load_some(op.gain + i, count), load_some(op.bias + i, count)), count);
+    });
+  }
+}
+
 void norm(const Norm& op, int64_t row) {
+  if (op.bias) return layer_norm(op, row);
   const int64_t dim = op.x.dim;
   for (int64_t head = 0; head < op.x.heads; ++head) {
     const float* x = op.x.at(row, head);

@@ -50,6 +50,9 @@ class Fields {
     return static_cast<Enum>(found - names.begin());
   }
 
+  Function function() const {
+    return choice<Function>("function", {"identity", "sigmoid", "silu", "gelu", "tanh", "gelu_erf"});
+  }
   Place place() const { return {get<int64_t>("layer"), get<int64_t>("group")}; }
 
  private:
@@ -68,7 +71,8 @@ Embed read_embed(const Fields& f) {
 
 Norm read_norm(const Fields& f) {
   const Floats x = f.rows("x", {kAny, kAny, kAny});
-  return {x, f.rows("out", {kAny, x.heads, x.dim}), f.vector("gain", x.dim), f.get<float>("eps")};
+  return {x, f.rows("out", {kAny, x.heads, x.dim}), f.vector("gain", x.dim), f.get<float>("eps"),
+          f.optional("bias", x.dim)};
 }
 
 Elementwise read_elementwise(const Fields& f) {
@@ -77,7 +81,7 @@ Elementwise read_elementwise(const Fields& f) {
   require(op.x.dim == out.dim || op.x.dim == 1, "x has heads of ", op.x.dim, ", where out needs ", out.dim, " or 1");
   if (f.has("factor")) op.factor = f.rows("factor", {kAny, out.heads, out.dim});
   if (f.has("term")) op.term = f.rows("term", {kAny, out.heads, out.dim});
-  op.function = f.choice<Function>("function", {"identity", "sigmoid", "silu", "gelu", "tanh"});
+  op.function = f.function();
   op.x_scale = f.get<float>("x_scale"), op.scale = f.get<float>("scale");
   return op;
 }
@@ -93,6 +97,7 @@ Linear read_linear(const Fields& f) {
   }
   op.mode = f.choice<Linear::Mode>("mode", {"store", "add", "gated"});
   op.activation.kind = f.choice<Activation::Kind>("activation", {"silu", "gelu"});
+  op.function = f.function();
   const bool gated = op.mode == Linear::Mode::Gated;
   require(!gated || (op.weight_count == 2 && same_shape(op.weights[0], op.weights[1]) &&
                      op.weights[0].format == op.weights[1].format),
@@ -144,6 +149,17 @@ Attend read_attend(const Fields& f) {
   require(!f.has("softcap") || op.softcap > 0, "softcap must be positive");
   op.slopes = f.optional("slopes", heads), op.sinks = f.optional("sinks", heads);
   return op;
+}
+
+SpanAttend read_span_attend(const Fields& f) {
+  const Floats queries = f.rows("queries", {kAny, kAny, kAny});
+  const auto alike = [&](const char* name) { return f.rows(name, {kAny, queries.heads, queries.dim}); };
+  return {queries,
+          alike("keys"),
+          alike("values"),
+          alike("out"),
+          f.rows<int32_t>("spans", {kAny, 2}),
+          f.get<float>("scale")};
 }
 
 Route read_route(const Fields& f) {
@@ -223,6 +239,7 @@ Recording::Recording(const nb::tuple& instructions) {
     else if (kind == "HeadLinear") stages.emplace_back(read_head_linear(f));
     else if (kind == "Seal") stages.emplace_back(Seal{f.place()});
     else if (kind == "Attend") stages.emplace_back(read_attend(f));
+    else if (kind == "SpanAttend") stages.emplace_back(read_span_attend(f));
     else if (kind == "Experts") stages.emplace_back(read_experts(f));
     else if (kind == "Convolve") stages.emplace_back(read_convolve(f));
     else if (kind == "DeltaRule") stages.emplace_back(read_delta_rule(f));

@@ -68,6 +68,7 @@ def gelu(x):
 
 
 FUNCTIONS = {"identity": torch.clone, "sigmoid": torch.sigmoid, "silu": silu, "gelu": gelu, "tanh": torch.tanh}
+FUNCTIONS["gelu_erf"] = lambda x: x * torch.special.ndtr(x)
 
 
 def gated(activation, gate, up, limit=None):

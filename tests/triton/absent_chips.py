@@ -175,6 +175,16 @@ def scans(count, heads=32):
     return Work(ops, rows, tuple(StateBatch(slots, *arrays) for slots in states))
 
 
+def encoder(dim):
+    x, out, vector = empty(512, 12, dim), empty(512, 12, dim), empty(dim)
+    ops = [
+        ins.Norm(x=x, gain=vector, bias=vector, eps=1e-12, out=x),
+        ins.SpanAttend(queries=x, keys=x, values=x, out=out, spans=empty(512, 2, dtype=torch.int32), scale=0.125),
+        ins.Elementwise(x=out, function="gelu_erf", out=out),
+    ]
+    return Work(ops, 512)
+
+
 def rowwise(weights):
     ids, x, angles = empty(4, dtype=torch.int32), empty(4, 3584), empty(4, 64)
     heads, logits = x.view(4, 28, 128), empty(4, 1, 262144)

@@ -28,6 +28,7 @@ CASES = {
     "few experts, two formats": absent.experts("Q4_K", 1, up="MXFP4"),
     "many experts": absent.experts("fp8_e5m2", 64),
     "scans": absent.scans(4),
+    "encoder": absent.encoder(64),
     "rowwise": absent.rowwise("fp8_e4m3"),
 }
 every_chip = pytest.mark.parametrize("capability", absent.CHIPS, ids="sm_{}".format)

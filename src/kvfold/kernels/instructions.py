@@ -12,6 +12,9 @@ from torch import Tensor
 
 from kvfold.kernels.weight import Weight
 
+# "gelu" is the approximation by tanh, and "gelu_erf" the exact function.
+Function = Literal["identity", "sigmoid", "silu", "gelu", "tanh", "gelu_erf"]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Embed:
@@ -24,24 +27,22 @@ class Embed:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Norm:
-    """RMSNorm over the last axis. `out` may be `x`."""
+    """RMSNorm over the last axis, or with a `bias` LayerNorm, which takes the mean away first. `out` may be `x`."""
 
     x: Tensor  # [T, heads, dim]
     gain: Tensor  # [dim]
     eps: float
     out: Tensor  # [T, heads, dim]
+    bias: Tensor | None = None  # [dim]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Elementwise:
-    """out = (function(x * x_scale) * factor + term) * scale, with `factor` and `term` optional. `out` may be any input.
-
-    "gelu", here and below, is the approximation by tanh.
-    """
+    """out = (function(x * x_scale) * factor + term) * scale, with optional `factor` and `term`. Any may be `out`."""
 
     x: Tensor  # [T, heads, dim], or [T, heads, 1] for one value a head
     out: Tensor  # [T, heads, dim], as are `factor` and `term`
-    function: Literal["identity", "sigmoid", "silu", "gelu", "tanh"] = "identity"
+    function: Function = "identity"
     x_scale: float = 1.0
     factor: Tensor | None = None
     term: Tensor | None = None
@@ -53,8 +54,8 @@ class Linear:
     """y = (RMSNorm(x) * input_scale)[:, input_order] @ concat(weights).T + bias, with optional steps left out.
 
     `mode` says what becomes of y: "store" sets `out` to it, "add" adds it to `out`, and "gated" takes the weights as
-    (gate, up), of one shape and format, and sets `out` to activation(gate's half) * up's half. `out` does not overlap
-    `x`.
+    (gate, up), of one shape and format, and sets `out` to activation(gate's half) * up's half. Last, `function` is
+    applied to `out`, which does not overlap `x`.
     """
 
     x: Tensor  # [T, columns]
@@ -62,6 +63,7 @@ class Linear:
     out: Tensor  # [T, all the weights' rows], or half of that when gated
     mode: Literal["store", "add", "gated"] = "store"
     activation: Literal["silu", "gelu"] = "silu"
+    function: Function = "identity"
     bias: Tensor | None = None  # [all the weights' rows]
     norm_gain: Tensor | None = None  # [columns]
     norm_eps: float = 0.0
@@ -143,6 +145,18 @@ class Attend:
     sinks: Tensor | None = None  # [heads], a score that joins the softmax and has no value
     mask: Tensor | None = None  # [T, heads, >= longest length], strides may be 0; bool (True is visible) or additive
     lse: Tensor | None = None  # [T, heads], receives the natural log-sum-exp of the scores, sink included
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SpanAttend:
+    """An encoder's attention, with no cache: each row sees a span of the run's own rows, such as those of its text."""
+
+    queries: Tensor  # [T, heads, dim], as are the next three
+    keys: Tensor
+    values: Tensor
+    out: Tensor  # overlaps no input
+    spans: Tensor  # int32 [T, 2]: the first row that it sees, and the one after the last
+    scale: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -232,6 +246,6 @@ class DeltaRule:
 
 Instruction = (
     (Embed | Norm | Elementwise | Linear | HeadLinear)
-    | (Angles | Rope | Append | Seal | Attend)
+    | (Angles | Rope | Append | Seal | Attend | SpanAttend)
     | (Route | Experts | Convolve | DeltaRule)
 )

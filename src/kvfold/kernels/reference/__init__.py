@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, layer_norm, silu
 
 from kvfold.kernels import instructions as ins
 from kvfold.kernels.backend import Program
@@ -22,6 +22,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
     "gelu": partial(gelu, approximate="tanh"),
     "tanh": torch.tanh,
+    "gelu_erf": lambda x: x * torch.erfc(x * -(0.5**0.5)) / 2,
 }
 
 
@@ -50,6 +51,8 @@ class ReferenceBackend(RowMajorBackend):
                 for row, token in enumerate(op.ids[:n].tolist()):
                     block = self.read_rows(op.table, token - token % ROW_BLOCK, token + 1)
                     op.out[row] = block.dequantize()[-1]
+            case ins.Norm(bias=Tensor() as bias):
+                op.out[:n] = layer_norm(op.x[:n], bias.shape, op.gain, bias, op.eps)
             case ins.Norm():
                 op.out[:n] = _rms_norm(op.x[:n], op.gain, op.eps)
             case ins.Elementwise():
@@ -73,6 +76,8 @@ class ReferenceBackend(RowMajorBackend):
                 paged.seal(op, batch_of(Batch, batches, op.group))
             case ins.Attend():
                 paged.attend(op, batch_of(Batch, batches, op.group))
+            case ins.SpanAttend():
+                _span_attend(op, n)
             case ins.Route():
                 op.chosen[:n], op.shares[:n] = route(op, op.logits[:n])
             case ins.Experts():
@@ -100,7 +105,7 @@ class ReferenceBackend(RowMajorBackend):
         if op.mode == "gated":
             gate, up = y.chunk(2, dim=1)
             y = _FUNCTIONS[op.activation](gate) * up
-        op.out[:n] = op.out[:n] + y if op.mode == "add" else y
+        op.out[:n] = _FUNCTIONS[op.function](op.out[:n] + y if op.mode == "add" else y)
 
     def _experts(self, op: ins.Experts, n: int) -> None:
         for expert in op.chosen[:n].unique().tolist():
@@ -127,6 +132,13 @@ def _elementwise(op: ins.Elementwise, n: int) -> Tensor:
     if op.term is not None:
         y = y + op.term[:n]
     return y * op.scale
+
+
+def _span_attend(op: ins.SpanAttend, n: int) -> None:
+    for span in op.spans[:n].unique(dim=0):
+        rows, seen = (op.spans[:n] == span).all(dim=1).nonzero()[:, 0], slice(*span.tolist())
+        weights = (torch.einsum("qhd,khd->qhk", op.queries[rows], op.keys[seen]) * op.scale).softmax(dim=-1)
+        op.out[rows] = torch.einsum("qhk,khd->qhd", weights, op.values[seen])
 
 
 def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

@@ -12,7 +12,7 @@ from kvfold.errors import KvfoldError
 from kvfold.kernels import instructions as ins
 from kvfold.kernels.weight import Weight
 
-_INDICES = ("ids", "positions", "chosen", "input_order")
+_INDICES = ("ids", "positions", "chosen", "input_order", "spans")
 _ANY = -1  # as the first axis of a tensor, it is a capacity
 
 _Shapes = dict[str, tuple[int, ...]]
@@ -76,7 +76,7 @@ def _shapes(op: ins.Instruction) -> _Shapes:
             return {"table": (1, _ANY, _ANY), "ids": (_ANY,), "out": (_ANY, op.table.columns)}
         case ins.Norm():
             _, heads, dim = op.x.shape
-            return {"x": (_ANY, heads, dim), "out": (_ANY, heads, dim), "gain": (dim,)}
+            return {"x": (_ANY, heads, dim), "out": (_ANY, heads, dim), "gain": (dim,), "bias": (dim,)}
         case ins.Elementwise():
             _, heads, dim = op.out.shape
             rows_of = dict.fromkeys(("out", "factor", "term"), (_ANY, heads, dim))
@@ -108,6 +108,9 @@ def _shapes(op: ins.Instruction) -> _Shapes:
             shapes: _Shapes = {"slopes": (heads,), "sinks": (heads,), "lse": (_ANY, heads)}
             shapes |= dict.fromkeys(("queries", "mask"), (_ANY, heads, _ANY))
             return shapes | dict.fromkeys(("out", "latent_queries"), (_ANY, heads, dim))
+        case ins.SpanAttend():
+            _, heads, dim = op.queries.shape
+            return {**dict.fromkeys(("queries", "keys", "values", "out"), (_ANY, heads, dim)), "spans": (_ANY, 2)}
         case ins.Route():
             (_, experts), (_, k) = op.logits.shape, op.chosen.shape
             size, rest = divmod(experts, max(op.groups, 1))

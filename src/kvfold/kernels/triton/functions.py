@@ -25,6 +25,8 @@ def apply(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x *= sigmoid(x)
     elif FUNCTION == "gelu":  # (1 + tanh(z)) / 2 is sigmoid(2 z), and the factor is 2 sqrt(2 / pi)
         x *= sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x))
+    elif FUNCTION == "gelu_erf":
+        x *= 0.5 + 0.5 * tl.erf(0.7071067812 * x)
     elif FUNCTION == "tanh":  # near zero the closed form cancels
         square = x * x
         series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from kvfold.kernels.instructions import HeadLinear, Linear
+from kvfold.kernels.instructions import Elementwise, HeadLinear, Linear
 from kvfold.kernels.triton.few_rows import few_rows
 from kvfold.kernels.triton.launch import Chip, Launch
 from kvfold.kernels.triton.many_rows import many_rows
 from kvfold.kernels.triton.product import Product
+from kvfold.kernels.triton.rowwise import elementwise
 from kvfold.kernels.triton.staging import Step
 
 FEW_ROWS = 2
@@ -31,6 +32,8 @@ def linear(op: Linear, step: Step, chip: Chip) -> Iterator[Launch]:
             input_order=op.input_order,
         )
         yield from (few_rows if step.rows <= FEW_ROWS else many_rows)(product, step, chip)
+    if op.function != "identity":
+        yield elementwise(Elementwise(x=op.out[:, None], out=op.out[:, None], function=op.function), step)
 
 
 def head_linear(op: HeadLinear, step: Step, chip: Chip) -> Iterator[Launch]:

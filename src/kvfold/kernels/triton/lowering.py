@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from kvfold.kernels import instructions as ins
-from kvfold.kernels.triton import append, attention, experts, linear, rowwise, scans, seal
+from kvfold.kernels.triton import append, attention, experts, linear, rowwise, scans, seal, span_attention
 from kvfold.kernels.triton.append import RopeAppend
 from kvfold.kernels.triton.launch import Chip, Launch
 from kvfold.kernels.triton.staging import Step
@@ -49,6 +49,8 @@ def launches(instructions: Iterable[Fused], step: Step, chip: Chip) -> Iterator[
                 yield from seal.seal(op, step.paged(op.group))
             case ins.Attend():
                 yield from attention.attend(op, step.paged(op.group), chip)
+            case ins.SpanAttend():
+                yield span_attention.span_attend(op, step)
             case ins.Route():
                 yield experts.route(op, step)
             case ins.Experts():

@@ -1,4 +1,4 @@
-"""Instructions that treat each row alone: the embedding, RMSNorm, elementwise functions and RoPE's angles."""
+"""Instructions that treat each row alone: the embedding, norms, elementwise functions and RoPE's angles."""
 
 import triton
 import triton.language as tl
@@ -36,6 +36,7 @@ def norm(op: Norm, step: Step) -> Launch:
         live=step.live,
         x=view(op.x),
         gain=op.gain,
+        bias=op.bias,
         eps=float(op.eps),
         out=view(op.out),
         HEADS=heads,
@@ -117,6 +118,7 @@ def _norm_kernel(
     live: tl.tensor,
     x: View,
     gain: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     out: View,
     HEADS: tl.constexpr,
@@ -129,8 +131,12 @@ def _norm_kernel(
     real = token < tl.load(live)
     inside = real & (channel < DIM)
     values = tl.load(x.data + token * x.row + head * x.head + channel, inside, 0.0)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / DIM, 0.0)
     factor = tl.rsqrt(tl.where(real, tl.sum(values * values, 1)[:, None] / DIM + eps, 1.0))
     values = values * factor * tl.load(gain + channel, channel < DIM, 0.0)
+    if bias is not None:
+        values += tl.load(bias + channel, channel < DIM, 0.0)
     tl.store(out.data + token * out.row + head * out.head + channel, values, inside)
 
 
