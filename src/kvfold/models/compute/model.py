@@ -22,20 +22,14 @@ from kvfold.models.storage.stored import StoredMatrix
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Model:
-    """Read-only, so any number of decoders can share one."""
+class Weights:
+    """A `Store`. It is read-only, so any number of programs can share one."""
 
-    spec: ModelSpec
-    config: Mapping[str, Any] = field(repr=False)  # the fields that `spec` was read from
     backend: Backend
     weights: str  # the format's name, or any label for weights that were kept as a file held them
     # By checkpoint name. Small ones are float32. A tied head is absent, and `kv_b_proj` is just as it was given.
     tensors: Mapping[str, Named] = field(repr=False)
     absorbed: Mapping[str, tuple[Weight, Weight]] = field(repr=False)  # for each `kv_b_proj`: W_UK transposed, and W_UV
-    eos_ids: frozenset[int] = frozenset()  # of the config and the generation config; the tokenizer may have another
-    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
-    opening: Sequence[Mapping[str, Any]] = ()  # the messages that its Modelfile puts before every chat
-    stamps: tuple[Stamp, ...] = ()  # of the files, if they alone determine the weights
     watch: Watch | None = field(default=None, repr=False)  # on the files, if a table is still read from them
 
     @property
@@ -59,6 +53,16 @@ class Model:
 
     def stacks(self, entry: AbsorbedEntry) -> tuple[Weight, Weight]:
         return self.absorbed[entry.name]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model(Weights):
+    spec: ModelSpec
+    config: Mapping[str, Any] = field(repr=False)  # the fields that `spec` was read from
+    eos_ids: frozenset[int] = frozenset()  # of the config and the generation config; the tokenizer may have another
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    opening: Sequence[Mapping[str, Any]] = ()  # the messages that its Modelfile puts before every chat
+    stamps: tuple[Stamp, ...] = ()  # of the files, if they alone determine the weights
 
     @cached_property
     def weight_bytes(self) -> int:

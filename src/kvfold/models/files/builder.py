@@ -30,6 +30,7 @@ from kvfold.models.compute.model import Model
 from kvfold.models.compute.spec import HEAD, ModelSpec
 from kvfold.models.files.matching import (
     AbsorbedSource,
+    EntrySource,
     FloatSource,
     MatrixSource,
     PackedSource,
@@ -67,6 +68,22 @@ def build_model(
     exact = {short for name, short in text_names(tensors).items() if name in exact}
     # Everything is checked first, so that a fault in the last layer does not take a whole load to show.
     spec, sources = match_entries(config, tensors, spec)
+    normalized = f"{HEAD}.weight" if spec.normalized_head else None
+    built, absorbed = pack_sources(sources, backend, format, exact, input_rms, progress, normalized)
+    label = weights or "stored"
+    return Model(spec=spec, config=config, backend=backend, weights=label, tensors=built, absorbed=absorbed)
+
+
+def pack_sources(
+    sources: Sequence[EntrySource],
+    backend: Backend,
+    format: WeightFormat | None,
+    exact: Collection[str] = (),
+    input_rms: Mapping[str, Tensor] | None = None,
+    progress: Progress | None = None,
+    normalized: str | None = None,
+) -> tuple[dict[str, Named], dict[str, tuple[Weight, Weight]]]:
+    """The `tensors` and the `absorbed` of `Weights`. Each row of the matrix `normalized` gets a length of 1."""
     sizes = [source.entry.nbytes(format or INT8) for source in sources]
 
     built: dict[str, Named] = {}
@@ -77,7 +94,7 @@ def build_model(
             match source:
                 case MatrixSource(entry, runs):
                     rms = None if input_rms is None else input_rms.get(name)
-                    normalize = spec.normalized_head and name == f"{HEAD}.weight"
+                    normalize = name == normalized
                     if format is None or name in exact:
                         built[name] = _keep(backend, entry, runs, normalize)
                     else:
@@ -96,8 +113,7 @@ def build_model(
             progress("quantize", done, sum(sizes))
     MAPPINGS.let_go()
     backend.finish_model()
-    label = weights or "stored"
-    return Model(spec=spec, config=config, backend=backend, weights=label, tensors=built, absorbed=absorbed)
+    return built, absorbed
 
 
 def check_tensors(config: Mapping[str, Any], tensors: Mapping[str, Named]) -> None:

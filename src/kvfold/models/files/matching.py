@@ -61,9 +61,14 @@ def match_entries(
     """The spec, which is the config's unless one is given, and the checked source of each of its entries."""
     names = text_names(tensors)
     spec, unread = _resolve_head(spec or parse_spec(config), {short: tensors[name] for name, short in names.items()})
-    sources = [_take(entry, unread) for entry in spec.outline.entries]
-    _warn_of_unread(spec, unread)
-    return spec, sources
+    return spec, match(spec.outline.entries, unread, spec.unused)
+
+
+def match(entries: Sequence[Entry], unread: dict[str, Named], unused: tuple[str, ...]) -> list[EntrySource]:
+    """Take each entry's source from `unread`. The rest get a warning, unless their names start as in `unused`."""
+    sources = [_take(entry, unread) for entry in entries]
+    _warn_of_unread(unread, unused)
+    return sources
 
 
 def _resolve_head(spec: ModelSpec, tensors: dict[str, Named]) -> tuple[ModelSpec, dict[str, Named]]:
@@ -157,9 +162,9 @@ def _check_packed(entry: MatrixEntry | AbsorbedEntry, matrix: Matrix) -> None:
         raise KvfoldError(f"{entry.name} is packed in parts of shape {shapes}, but config.json calls for {expected}")
 
 
-def _warn_of_unread(spec: ModelSpec, unread: Collection[str]) -> None:
+def _warn_of_unread(unread: Collection[str], unused: tuple[str, ...]) -> None:
     # Old checkpoints store RoPE's frequencies.
-    names = sorted(name for name in unread if not name.endswith(".inv_freq") and not name.startswith(spec.unused))
+    names = sorted(name for name in unread if not name.endswith(".inv_freq") and not name.startswith(unused))
     if names:
         message = f"ignoring {len(names)} tensors that config.json does not call for, such as {names[0]}"
         warnings.warn(message, stacklevel=2)
