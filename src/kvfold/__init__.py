@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from kvfold.errors import KvfoldError
 
 if TYPE_CHECKING:
-    from kvfold.engine import LLM, Chunk, Completion
+    from kvfold.engine import LLM, Chunk, Completion, Encoder
     from kvfold.hf import PagedCache, load_low_bit, optimize, register_models, save_low_bit
 
 __version__ = "0.1.0"
@@ -14,6 +14,7 @@ __all__ = [
     "LLM",
     "Chunk",
     "Completion",
+    "Encoder",
     "KvfoldError",
     "PagedCache",
     "load_low_bit",
@@ -28,5 +29,6 @@ def __getattr__(name: str) -> object:
     if name in ("ops", "export"):
         return import_module(f"kvfold.{name}")
     if name in __all__:
-        return getattr(import_module("kvfold.engine" if name in ("LLM", "Chunk", "Completion") else "kvfold.hf"), name)
+        is_engines = name in ("LLM", "Chunk", "Completion", "Encoder")
+        return getattr(import_module("kvfold.engine" if is_engines else "kvfold.hf"), name)
     raise AttributeError(f"module 'kvfold' has no attribute {name!r}")

@@ -76,7 +76,7 @@ def test_every_name_that_is_printed_runs(kvfold, home, tiny, gguf, monkeypatch):
 
 def test_a_model_that_does_not_run_says_why(kvfold, home, tiny, gguf):
     config, store = json.loads((tiny / "config.json").read_text()), home / ".ollama/models"
-    on_hub(home, "me/bert", {"config.json": {"model_type": "bert"}})
+    on_hub(home, "me/t5", {"config.json": {"model_type": "t5"}})
     on_hub(home, "me/planned", {"config.json": config})
     on_hub(home, "me/hqq", {"config.json": config | {"quantization_config": {"quant_method": "hqq"}}})
     on_hub(home, "me/tokenizer", {"tokenizer.json": {}})
@@ -86,7 +86,7 @@ def test_a_model_that_does_not_run_says_why(kvfold, home, tiny, gguf):
     pulled(store, "registry.ollama.ai/me/tuned/latest", model=gguf, adapter=b"LoRA")
     write(store / "manifests/registry.ollama.ai/library/broken/latest", b"{")
     causes = {
-        "me/bert": "does not run model_type 'bert'",
+        "me/t5": "does not run model_type 't5'",
         "me/planned": "not all downloaded",
         "me/hqq": "quantized with hqq, which kvfold does not read",
         "me/tokenizer": "it has no config.json",

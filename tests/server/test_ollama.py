@@ -1,18 +1,20 @@
-"""Ollama's own client against `kvfold serve --all`."""
+"""Ollama's own client, and those that embed and rerank, against `kvfold serve --all`."""
 
 import json
 from datetime import UTC, datetime, timedelta
 
 import jsonschema
+import numpy as np
 import ollama
 import pytest
 import tokenizers
 
-from kvfold import LLM
+from kvfold import LLM, Encoder
+from tests.encoders.tiny import TEXTS, save_encoder, save_modules
 from tests.models.gguf.writing import save_tiny_gguf
 from tests.models.stores import pulled
 from tests.server.front import Front, Script
-from tests.server.process import KEY, PATIENCE, ServerProcess
+from tests.server.process import KEY, PATIENCE, ServerProcess, wait_until
 from tests.server.scripted_model import CONTEXT, LINES, save_scripted_model
 from tests.server.test_serve import CALLED, HELLO, TOOLS, WEATHER
 from tests.tiny_models import save_tiny_model
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /
 
 CUE = "{% if messages[-1].content.startswith('@') %}{{ messages[-1].content }}{% endif %}"
 MARKERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
+ENCODERS = ["embedder", "reranker", "decoder"]
 SEEDED = {"num_predict": 12, "seed": 1, "temperature": 1}
 PRELUDE = """
 import os
@@ -40,12 +43,16 @@ def home(tmp_path_factory):
     layers = {"system": b"Be brief.", "params": {"num_predict": 3, "num_ctx": 256, "stop": ["\0", "\1"]}}
     gguf = save_tiny_gguf(home / "tiny.gguf").read_bytes()
     pulled(home / ".ollama/models", "registry.ollama.ai/library/tiny/1b", model=gguf, **layers)
+    save_encoder(home / "embedder")
+    save_encoder(home / "reranker", labels=1)
+    save_modules(save_tiny_model(home / "decoder"), "Pooling", **{"1_Pooling/config": {"pooling_mode": "lasttoken"}})
     return home
 
 
 @pytest.fixture(scope="module")
 def server(home):
     arguments = "--all", "-m", f"actor={home / 'scripted'}", "-m", home / "coder", "--kv-dir", home / "pages"
+    arguments += tuple(f"--model={home / name}" for name in ENCODERS)
     server = ServerProcess(home, *arguments, "--threads", 1, "--memory", "1GB", home=home, prelude=PRELUDE)
     yield server
     server.stop()
@@ -78,9 +85,9 @@ def both_ways(client, messages, **fields):
 
 def test_every_list_has_every_model(client, server):
     listed = {each.model: each for each in client.list().models}
-    assert [*listed] == ["actor:latest", "coder:latest", "tiny:1b"]
+    assert [*listed] == ["actor:latest", "coder:latest", *(f"{name}:latest" for name in ENCODERS), "tiny:1b"]
     assert (listed["tiny:1b"].details.format, listed["tiny:1b"].details.quantization_level) == ("gguf", "Q4_0")
-    assert [each.id for each in server.client.models.list()] == ["actor", "coder", "tiny:1b"]
+    assert [each.id for each in server.client.models.list()] == ["actor", "coder", *ENCODERS, "tiny:1b"]
     assert [*map(int, server.http.get("/api/version").json()["version"].split("."))] >= [0, 6, 4]
     assert server.http.head("/").status_code == 200
 
@@ -198,6 +205,55 @@ def test_loading_and_unloading_keep_a_chat_cached(client, server):
     assert server.metric("engine_weight_bytes", model="coder") <= running()["coder:latest"].size
 
 
+@pytest.mark.parametrize("name", ["embedder", "decoder"])
+def test_every_route_gives_the_encoders_own_vectors(client, server, home, name):
+    texts = [text for text in TEXTS if text] * 4
+    with Encoder(home / name, threads=1) as encoder:
+        plain, unit, short = (
+            encoder.embed(texts, **each) for each in ({}, {"normalize": True}, {"normalize": True, "dimensions": 8})
+        )
+    reply = client.embed(name, texts)
+    assert np.array_equal(np.float32(reply.embeddings), unit)
+    assert np.array_equal(np.float32(client.embeddings(name, texts[0]).embedding), plain[0])
+    for format in ({}, {"encoding_format": "float"}):
+        found = server.client.embeddings.create(model=name, input=texts, dimensions=8, **format)
+        assert np.array_equal(np.float32([each.embedding for each in found.data]), short)
+    assert found.usage.prompt_tokens == reply.prompt_eval_count > len(texts)
+    assert client.show(name).capabilities == ["embedding"]
+    assert client.embed(name, keep_alive=0).embeddings == []
+    assert f"{name}:latest" not in [each.model for each in client.ps().models]
+
+
+def test_only_ollamas_newer_route_cuts_a_long_text_unasked(client, server):
+    long = "the " * 300
+    assert client.embed("embedder", long).prompt_eval_count == 200
+    for route, body in {
+        "api/embed": {"truncate": False},
+        "api/embeddings": {"prompt": long},
+        "v1/embeddings": {},
+    }.items():
+        response = server.http.post(f"/{route}", json={"model": "embedder", "input": long, **body})
+        assert (response.status_code, "302 tokens, and the model reads 200" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("route", ["/v1/rerank", "/rerank"])
+def test_rerank(server, home, route):
+    expected = Encoder(home / "reranker", threads=1).rerank("ships?", TEXTS, top_n=2)
+    body = {"model": "reranker", "query": "ships?", "documents": [{"text": TEXTS[0]}, *TEXTS[1:]], "top_n": 2}
+    assert server.http.post(route, json=body | {"return_documents": True}).json()["results"] == [
+        {"index": each.index, "relevance_score": each.score, "document": {"text": TEXTS[each.index]}}
+        for each in expected
+    ]
+
+
+def test_a_client_that_leaves_stops_its_embeddings(server):
+    before = server.metric("engine_steps_total", model="embedder")
+    with server.post_and_hold({"model": "embedder", "input": ["the " * 190] * 4096}, "/v1/embeddings"):
+        wait_until(lambda: server.metric("engine_steps_total", model="embedder") > before)
+    server.wait_until_idle()
+    assert server.metric("engine_steps_total", model="embedder") < before + 4096
+
+
 def test_pull(client):
     assert [each.status for each in client.pull("tiny:1b", stream=True)] == ["pulling manifest", "success"]
     with pytest.raises(ollama.ResponseError, match="Hugging Face hub"):
@@ -231,8 +287,12 @@ def test_ollamas_store_is_never_changed(client, home):
 @pytest.mark.parametrize(
     ("route", "body", "status", "cause"),
     [
-        ("chat", {"model": "other", "messages": HELLO}, 404, "actor, coder, tiny:1b"),
+        ("chat", {"model": "other", "messages": HELLO}, 404, "actor, coder, embedder"),
         ("show", {"model": "other"}, 404, "not found"),
+        ("embed", {"model": "actor", "input": "a"}, 400, "serve an embedding model beside it"),
+        ("embed", {"model": "reranker", "input": "a"}, 400, "reranks, and cannot embed"),
+        ("embed", {"model": "embedder", "input": [[1, 2]]}, 400, "check_embedding_ctx_length=False"),
+        ("chat", {"model": "embedder", "messages": HELLO}, 400, "cannot write text"),
         ("show", {}, 400, "model is required"),
         ("chat", {"model": "actor", "messages": HELLO, "keep_alive": "soon"}, 400, "keep_alive"),
         ("chat", {"model": "actor", "messages": HELLO, "format": "yaml"}, 400, "format"),

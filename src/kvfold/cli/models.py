@@ -43,8 +43,11 @@ def _fields(model: "Installed") -> dict[str, object]:
 
 def _verdict(model: "Installed") -> str:
     """A row names its model already, and has no room for details such as all that kvfold does read."""
+    from kvfold.models.files.encoder import plan_encoder
+
     if (problem := model.problem()) is None:
-        return "yes"
+        plan = plan_encoder(model.open())
+        return "yes" if plan is None else f"yes, to {'rerank' if plan.reranks else 'embed'}"
 
     def is_own(file: str) -> bool:
         return Path(file) == model.path or Path(file).name.startswith("sha256-")

@@ -19,6 +19,6 @@ def pull(
     name = hub_name(model)
     with progress_bars() as progress:
         files = fetch(name, revision, progress)
-    check_runs(files)
+    command = "serve" if check_runs(files) is None else "chat"
     taken = size(sum(path.stat().st_size for path in files.paths()))
-    note(f"{model} is ready ({taken}): try `kvfold chat -m {model}{f' --revision {revision}' * bool(revision)}`")
+    note(f"{model} is ready ({taken}): try `kvfold {command} -m {model}{f' --revision {revision}' * bool(revision)}`")

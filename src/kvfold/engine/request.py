@@ -22,7 +22,8 @@ class Scoring:
     """The positions in a prompt whose logits are still wanted."""
 
     positions: range
-    on_logits: Callable[[Tensor], None] | None = None  # is lent those logits; without it they give prompt logprobs
+    reader: Callable[[Tensor], None] | None = None  # is lent those logits; without it they give prompt logprobs
+    hidden: bool = False  # the reader gets hidden states in their place
 
 
 @dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)

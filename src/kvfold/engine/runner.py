@@ -2,7 +2,12 @@
 
 import threading
 import time
-from typing import Protocol
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar
+
+_Result = TypeVar("_Result")
 
 
 class Steppable(Protocol):
@@ -62,3 +67,31 @@ class Runner:
             if engine in self._seconds:
                 self._seconds[engine] = self._floor + time.perf_counter() - start
         return True
+
+
+class Errands:
+    """Lets other threads take turns on a runner, for work that has no engine to step."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._queue = runner, deque[tuple[Callable[[], Any], Future[Any]]]()
+        runner.add(self)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queue)
+
+    def call(self, work: Callable[[], _Result]) -> _Result:
+        done: Future[_Result] = Future()
+        self._queue.append((work, done))
+        self._runner.wake()
+        return done.result()
+
+    def step(self) -> None:
+        work, done = self._queue.popleft()
+        try:
+            done.set_result(work())
+        except Exception as error:
+            done.set_exception(error)
+
+    def close(self) -> None:
+        self._runner.remove(self)

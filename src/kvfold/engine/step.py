@@ -62,10 +62,11 @@ class Stepper:
         """Use the wanted logits of a prompt's positions before `end`. Position p is row `origin + p` of this step."""
         scoring, reply = request.scoring, request.reply
         while positions := range(scoring.positions.start, min(scoring.positions.stop, end))[:SCORED_ROWS]:
-            logits = self._decoder.logits([origin + position for position in positions])
+            readout = self._decoder.hidden_states if scoring.hidden else self._decoder.logits
+            logits = readout([origin + position for position in positions])
             self.updating = request
-            if scoring.on_logits is not None:
-                scoring.on_logits(logits)
+            if scoring.reader is not None:
+                scoring.reader(logits)
             elif reply.prompt_logprobs is not None:
                 following = request.tokens[positions.start + 1 : positions.stop + 1]
                 top = request.sampling.options.prompt_logprobs or 0

@@ -15,20 +15,33 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """The object in a JSON file, or an empty one if an optional file is absent."""
     if optional and not path.exists():
         return {}
+    return parse_json(_bytes(path), path)
+
+
+def read_list(path: Path) -> list[dict[str, Any]]:
+    if not isinstance(items := _value(_bytes(path), path), list) or not all(isinstance(each, dict) for each in items):
+        raise KvfoldError("cannot read ", File(path), ": it does not hold a list of JSON objects")
+    return items
+
+
+def parse_json(content: bytes, origin: object) -> dict[str, Any]:
+    if not isinstance(fields := _value(content, origin), dict):
+        raise KvfoldError("cannot read ", File(origin), ": it does not hold a JSON object")
+    return fields
+
+
+def _bytes(path: Path) -> bytes:
     try:
-        return parse_json(path.read_bytes(), path)
+        return path.read_bytes()
     except OSError as error:
         raise KvfoldError("cannot read ", File(path), f": {error.strerror or error}") from error
 
 
-def parse_json(content: bytes, origin: object) -> dict[str, Any]:
+def _value(content: bytes, origin: object) -> object:
     try:
-        fields = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise KvfoldError("cannot read ", File(origin), f": {error}") from error
-    if not isinstance(fields, dict):
-        raise KvfoldError("cannot read ", File(origin), ": it does not hold a JSON object")
-    return fields
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        hint = f": this server generates at POST {', '.join(ROUTES)}, and lists its models at GET /v1/models"
+        hint = f": this server answers at POST {', '.join(ROUTES)}, and lists its models at GET /v1/models"
         response = Failure(error.detail + hint, error.status_code).response(request.scope)
         response.headers.update(error.headers or {})
         return response

@@ -16,8 +16,10 @@ from kvfold.chat.template import Template
 from kvfold.engine.footprint import Footprint
 from kvfold.engine.infill import markers_of
 from kvfold.errors import KvfoldError
-from kvfold.models import ModelFiles, load_tokenizer, open_files, read_spec
+from kvfold.models import ModelFiles, ModelSpec, Tokenizer, load_tokenizer, open_files, read_spec
+from kvfold.models.compute.encoder_spec import EncoderSpec
 from kvfold.models.files import ollama
+from kvfold.models.files.encoder import load_reader, plan_encoder
 from kvfold.models.files.generation import MODELFILE
 from kvfold.models.files.hub import offline
 from kvfold.models.files.installed import OLLAMA, check_runs, installed_models
@@ -106,10 +108,10 @@ class Catalog:
         return None
 
     def _read_footprint(self, offer: Offer, version: object) -> Footprint:
-        given = self._options.arguments.get
+        given, files = self._options.arguments.get, self.open(offer)
         return Footprint.of(
-            self.open(offer),
-            weights=given("weights"),
+            files,
+            weights=given("weights") if self._options.single or plan_encoder(files) is None else None,
             kv=given("kv", "int8"),
             speculate=given("speculate"),
             draft_model=given("draft_model"),
@@ -118,30 +120,42 @@ class Catalog:
     def _read_card(self, offer: Offer, version: object) -> ModelCard:
         try:
             files = self.open(offer)
-            spec, tokenizer = read_spec(files), load_tokenizer(files) if offer.path is None else check_runs(files)
+            encoder, given = plan_encoder(files), self._options.arguments
+            tokenizer = check_runs(files) if offer.path is not None or encoder else load_tokenizer(files)
+            if encoder is None:
+                spec: ModelSpec | EncoderSpec = read_spec(files)
+                context, abilities = min(spec.max_context, given.get("max_context") or 2**31), _abilities(tokenizer)
+            else:
+                spec, given = encoder.spec, given if self._options.single else {}
+                context = load_reader(files, encoder, given.get("max_context")).max_length
+                abilities = ("reranking" if encoder.reranks else "embedding",)
             states = [path.stat() for path in files.paths()]
-            chats = tokenizer is not None and tokenizer.chat_template is not None
-            abilities = {
-                "completion": True,
-                "tools": chats,
-                "thinking": tokenizer is not None and chats and Template(tokenizer).thinks,
-                "insert": tokenizer is not None and markers_of(tokenizer) is not None,
-            }
             return ModelCard(
                 name=offer.name,
                 bytes=sum(state.st_size for state in states),
                 modified=max(state.st_mtime for state in states),
                 format="safetensors" if files.paths()[0].suffix in (".safetensors", ".json", ".bin") else "gguf",
                 family=spec.family,
-                parameters=sum(prod(entry.shape) for entry in spec.outline.entries),
+                parameters=sum(prod(entry.shape) for entry in spec.entries),
                 hidden=spec.hidden,
-                weights=self._options.arguments.get("weights") or files.own_weights() or DEFAULT_WEIGHTS,
-                max_context=min(spec.max_context, self._options.arguments.get("max_context") or spec.max_context),
-                capabilities=tuple(name for name, has in abilities.items() if has),
+                weights=given.get("weights") or files.own_weights() or DEFAULT_WEIGHTS,
+                max_context=context,
+                capabilities=abilities,
                 modelfile=dict(files.generation_config().get(MODELFILE) or {}),
             )
         except (KvfoldError, OSError) as error:
             return ModelCard(name=offer.name, problem=without_paths(error))
+
+
+def _abilities(tokenizer: Tokenizer | None) -> tuple[str, ...]:
+    chats = tokenizer is not None and tokenizer.chat_template is not None
+    abilities = {
+        "completion": True,
+        "tools": chats,
+        "thinking": tokenizer is not None and chats and Template(tokenizer).thinks,
+        "insert": tokenizer is not None and markers_of(tokenizer) is not None,
+    }
+    return tuple(name for name, has in abilities.items() if has)
 
 
 def without_paths(error: Exception) -> str:

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvfold.server.apis.base import Answer, ApiRequest
+from kvfold.server.apis.base import Answer, ApiRequest, StreamableAnswer
 from kvfold.server.errors import CLIENT_LEFT, OUTCOME, Failure, Outcome, explain
 from kvfold.server.json_text import encode_body
 from kvfold.server.limits import read_body
@@ -35,6 +35,7 @@ class Exchange:
         self._started = self._last_sent = time.monotonic()
         self._streaming = self._ended = False
         self._answer: Answer | None = None
+        self._stream: StreamableAnswer | None = None  # the same, if it is streamed
 
     async def run(self, schema: type[ApiRequest], options: ServerOptions) -> None:
         outcome: Outcome = self._scope[OUTCOME]
@@ -57,9 +58,9 @@ class Exchange:
             outcome.tokens = answer.prompt_tokens, answer.cached_tokens, answer.completion_tokens
 
     async def _fail(self, failure: Failure) -> None:
-        if self._streaming and self._answer:
+        if self._streaming and self._stream:
             failure.record(self._scope)
-            await self._write(self._answer.failed(failure), last=True)
+            await self._write(self._stream.failed(failure), last=True)
         else:
             await failure.response(self._scope)(self._scope, self._receive, self._send)
 
@@ -67,8 +68,8 @@ class Exchange:
         work, left = asyncio.create_task(self._respond(request, job)), asyncio.create_task(self._disconnection())
         try:
             while not (work.done() or left.done()):
-                if self._streaming and self._answer and time.monotonic() - self._last_sent >= KEEP_ALIVE_SECONDS / 2:
-                    await self._write(self._answer.keep_alive())
+                if self._streaming and self._stream and time.monotonic() - self._last_sent >= KEEP_ALIVE_SECONDS / 2:
+                    await self._write(self._stream.keep_alive())
                 await asyncio.wait([work, left], timeout=KEEP_ALIVE_SECONDS / 2, return_when=asyncio.FIRST_COMPLETED)
             if not work.done():
                 raise ClientDisconnect
@@ -93,35 +94,37 @@ class Exchange:
                     if isinstance(event, Accepted):
                         self._answer = request.answer(event)
                         self._scope[OUTCOME].model = event.model
-                        chunks += [self._answer.opening()] if job.stream else []
+                        if job.stream and isinstance(self._answer, StreamableAnswer):
+                            self._stream = self._answer
+                            chunks.append(self._stream.opening())
                         continue
                     assert self._answer is not None
                     if waiting:
                         waiting = False
                         self._metrics.first_token_seconds.observe(time.monotonic() - self._started)
                     self._answer.count(event)
-                    if job.stream:
-                        chunks.append(self._answer.chunks(event))
+                    if self._stream:
+                        chunks.append(self._stream.chunks(event))
                     else:
                         self._answer.keep(event)
-                if job.stream:
+                if self._stream:
                     await self._write(b"".join(chunks))
-        await self._finish(job)
+        await self._finish()
         return None
 
-    async def _finish(self, job: Job) -> None:
+    async def _finish(self) -> None:
         answer = self._answer
         assert answer is not None
-        if job.stream:
-            await self._write(answer.closing(), last=True)
+        if self._stream:
+            await self._write(self._stream.closing(), last=True)
         else:
             body = await asyncio.to_thread(lambda: encode_body(answer.whole()))
             await Response(body, media_type="application/json")(self._scope, self._receive, self._send)
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
         if not self._streaming:
-            assert self._answer is not None
-            self._streaming, headers = True, [(b"content-type", self._answer.media_type.encode()), *_STREAM_HEADERS]
+            assert self._stream is not None
+            self._streaming, headers = True, [(b"content-type", self._stream.media_type.encode()), *_STREAM_HEADERS]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         if data and not self._ended:  # the last write may still be waiting for a slow client
             self._ended = last

@@ -8,20 +8,25 @@ import torch
 
 from kvfold.cache.sizes import available_memory, parse_size
 from kvfold.engine import LLM
+from kvfold.engine.encoding import EncoderEngine
 from kvfold.engine.footprint import Footprint
 from kvfold.engine.runner import Runner
 from kvfold.engine.settings import Settings
 from kvfold.errors import KvfoldError
 from kvfold.kernels import get_backend
 from kvfold.kernels.memory import release_freed
-from kvfold.models import Progress, read_spec
+from kvfold.models import ModelFiles, Progress, read_spec
+from kvfold.models.files.encoder import EncoderPlan, plan_encoder
 from kvfold.models.files.hub import offline
 from kvfold.models.files.loader import read_chat_defaults
 from kvfold.server.budget import Claim
 from kvfold.server.catalog import Catalog, Offer
+from kvfold.server.encoder_worker import EncoderWorker
 from kvfold.server.errors import ApiError, logger
 from kvfold.server.options import RegistryOptions
 from kvfold.server.worker import Worker
+
+AnyWorker = Worker | EncoderWorker
 
 _SHORTEST_CONTEXT = 2048  # a model with no room for this many tokens does not fit
 _SETTINGS = ("max_context", "kv_memory", "kv_dir", "kv_dir_size", "speculate", "draft_model")
@@ -44,9 +49,10 @@ class Loader:
         given = options.arguments
         settings = {name: given[name] for name in _SETTINGS if name in given}
         self._kv_memory = Settings.check(label="", kv=given.get("kv", "int8"), **settings).kv_memory
-        self._device = get_backend(given.get("device", "auto"), given.get("threads")).device
+        self._backend = get_backend(given.get("device", "auto"), given.get("threads"))
+        self._device = self._backend.device
         self._runner = Runner()
-        self._workers: list[Worker] = []
+        self._workers: list[AnyWorker] = []
         self.closing = False
         self.memory: int | None = None  # one model has no budget unless it is given one
         if options.memory is not None:
@@ -59,11 +65,13 @@ class Loader:
     def plan(self, name: str, footprint: Footprint) -> Plan:
         """Beside other models, a cache takes at most half of what its own weights leave."""
         assert self.memory is not None
-        context = min(footprint.spec.max_context, self._options.arguments.get("max_context") or 2**31)
+        context = min(footprint.max_context, self._options.arguments.get("max_context") or 2**31)
         smallest = min(footprint.cache(min(context, _SHORTEST_CONTEXT)), self._kv_memory or self.memory)
         if (left := self.memory - footprint.fixed) < smallest:
             sizes = f"{(footprint.fixed + smallest) / 1e6:,.0f} MB, and the server has {self.memory / 1e6:,.0f} MB"
             raise ApiError(f"{name} needs {sizes}: see --memory", param="model", code="model_too_large")
+        if not footprint.groups:
+            return Plan(Claim(footprint.fixed))
         most = min(left, self._kv_memory or max(smallest, left if self._options.single else left // 2))
         claim = Claim(footprint.fixed, min(most, footprint.cache(context)), most)
         if self._device.type != "cpu":  # where a cache is taken whole, and cannot be lent
@@ -72,7 +80,7 @@ class Loader:
         return Plan(claim, most, min(context, footprint.longest(most)))
 
     @offline()
-    def load(self, offer: Offer, plan: Plan, progress: Progress | None = None) -> Worker:
+    def load(self, offer: Offer, plan: Plan, progress: Progress | None = None) -> AnyWorker:
         def report(stage: str, done: int, total: int) -> None:
             if stage != "prefill" and self.closing:
                 raise KvfoldError("the server is shutting down")
@@ -80,6 +88,10 @@ class Loader:
                 progress(stage, done, total)
 
         started, arguments, files = time.monotonic(), dict(self._options.arguments), self._catalog.open(offer)
+        if (encoder := plan_encoder(files)) is not None:
+            return self._keep(
+                EncoderWorker(self._encoder(files, encoder, plan, report), offer.name, self._runner), started
+            )
         limit, usual = read_spec(files).max_context, read_chat_defaults(files).context
         if (asked := arguments.get("max_context")) is not None:
             arguments["max_context"], usual = asked if self._options.single else min(asked, limit), None
@@ -89,13 +101,29 @@ class Loader:
         llm = LLM(offer.source, **arguments, progress=report)
         if arguments["kv_memory"] is None and self._share < 1 and self._device.type == "cpu":
             llm.engine.keep_share_of_memory(self._share)  # caches fill, so replicas cannot each have half of it all
-        logger.info("loaded %a in %.1f s", offer.name, time.monotonic() - started)
         if advice := llm.engine.advice:
             logger.info(advice)
-        self._workers.append(Worker(llm, offer.name, runner=self._runner, usual_context=usual))
-        return self._workers[-1]
+        return self._keep(Worker(llm, offer.name, runner=self._runner, usual_context=usual), started)
 
-    def unload(self, worker: Worker) -> None:
+    def _encoder(self, files: ModelFiles, encoder: EncoderPlan, plan: Plan, progress: Progress) -> EncoderEngine:
+        """Beside other models, `max_context` and `weights` are for those that chat."""
+        given = self._options.arguments if self._options.single else {}
+        return EncoderEngine(
+            files,
+            encoder,
+            self._backend,
+            weights=given.get("weights"),
+            max_context=given.get("max_context"),
+            kv_memory=plan.kv_memory or self._kv_memory,
+            progress=progress,
+        )
+
+    def _keep(self, worker: AnyWorker, started: float) -> AnyWorker:
+        logger.info("loaded %a in %.1f s", worker.name, time.monotonic() - started)
+        self._workers.append(worker)
+        return worker
+
+    def unload(self, worker: AnyWorker) -> None:
         """This waits for its pages to reach the disk."""
         worker.close()
         self._workers.remove(worker)

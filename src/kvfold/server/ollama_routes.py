@@ -137,7 +137,7 @@ def _description(card: ModelCard) -> Json:
     signs = {"completion": ".Prompt", "tools": ".Tools", "thinking": ".Think", "insert": ".Suffix"}
     return {field: summary[field] for field in ("details", "capabilities", "modified_at")} | {
         "modelfile": f"FROM {summary['name']}\n",
-        "template": "".join(f"{{{{ {signs[each]} }}}}" for each in card.capabilities),
+        "template": "".join(f"{{{{ {signs[each]} }}}}" for each in card.capabilities if each in signs),
         "system": card.modelfile.get("system") or "",
         "messages": card.modelfile.get("messages") or [],
         "parameters": "\n".join(f"{name:<30} {json.dumps(value)}" for name, value in values),

@@ -21,11 +21,10 @@ from kvfold.server.budget import fit_together, share_out
 from kvfold.server.catalog import Catalog, Offer, without_paths
 from kvfold.server.errors import ApiError, Failure, explain, logger
 from kvfold.server.inbox import Lease
-from kvfold.server.loading import Loader, Plan
+from kvfold.server.loading import AnyWorker, Loader, Plan
 from kvfold.server.options import RegistryOptions
 from kvfold.server.pulling import pull
 from kvfold.server.service import Accepted, Event, Job, LoadedModel, ModelCard, Pulled, Status
-from kvfold.server.worker import Worker
 
 _Result = TypeVar("_Result")
 
@@ -33,7 +32,7 @@ _Result = TypeVar("_Result")
 @dataclass(eq=False)
 class _Loaded:
     plan: Plan
-    worker: Worker
+    worker: AnyWorker
     keep_alive: float  # seconds
     cache: int = 0  # bytes that it may hold now
     leases: int = 0
@@ -147,7 +146,7 @@ class Registry:
         if offer in self._loaded:
             return replace(card, max_context=self._loaded[offer].worker.context)
         with suppress(ApiError):
-            return replace(card, max_context=(await self._plan(offer)).context or card.max_context)
+            return replace(card, max_context=min(card.max_context, (await self._plan(offer)).context or 2**31))
         return card
 
     async def _plan(self, offer: Offer) -> Plan:
@@ -243,7 +242,7 @@ class Registry:
         self._change = asyncio.get_running_loop().create_task(change)
 
     async def _carry_out(
-        self, waiter: _Waiter | None, gone: list[Worker], shrunk: list[_Loaded], caches: dict[Offer, int]
+        self, waiter: _Waiter | None, gone: list[AnyWorker], shrunk: list[_Loaded], caches: dict[Offer, int]
     ) -> None:
         """Memory is given back before any is taken."""
         try:

@@ -22,6 +22,16 @@ Prompt = Chat | Infill | str | list[int]
 BATCH_SIZE = 1024  # what the event loop handles at a stretch, in `Delta.size`
 
 
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """How a job's texts are to be embedded, or with a `query` ranked."""
+
+    query: str | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
+    normalize: bool = False
+
+
 @dataclass(frozen=True)
 class Job:
     """A request, whichever API it came by."""
@@ -32,11 +42,12 @@ class Job:
     n: int = 1  # choices for each prompt
     echo: bool = False  # a choice starts with its prompt
     count_only: bool = False  # `Accepted` is the only event
-    truncate: bool = False  # a chat that is too long loses its oldest turns
+    truncate: bool = False  # a chat that is too long loses its oldest turns, and a text to encode its end
     body_bytes: int = 0  # of the request, as a measure of the work of preparing it
     model: str = ""
     context: int | None = None  # the length to truncate to, where that is less than the model's
     keep_alive: float | None = None  # seconds for which the model stays loaded afterwards
+    encoding: Encoding | None = None  # in place of a reply, each prompt then gets a `Delta` with a vector
 
     @property
     def unloads(self) -> bool:
@@ -70,6 +81,7 @@ class Delta:
     echo: str = ""  # the prompt's text, in a choice's first delta
     cached_tokens: int = 0  # given once for each prompt
     seconds: tuple[float, float] = (0, 0)  # in the last: those that the prompt and the reply took
+    vector: bytes = b""  # float32, little-endian: an embedding, or a document's logit
 
     @property
     def finished(self) -> Finished | None:

@@ -15,7 +15,7 @@ from kvfold.engine.request import Request
 from kvfold.engine.results import Chunk
 from kvfold.engine.runner import Runner
 from kvfold.server.deltas import Choice, DeltaWriter, in_batches
-from kvfold.server.errors import explain
+from kvfold.server.errors import ApiError, explain
 from kvfold.server.inbox import Inbox, Lease
 from kvfold.server.service import Accepted, Delta, Event, Infill, Job, Prompt
 from kvfold.server.truncation import truncated
@@ -23,6 +23,10 @@ from kvfold.server.truncation import truncated
 LONG_BYTES = 128 << 10  # a body of this size takes about a tenth of a second to tokenize
 # With threads of its own, a refusal never waits for them, and a short request never waits for long ones.
 _SHORT, _LONG = ThreadPoolExecutor(4, "kvfold-prepare"), ThreadPoolExecutor(2, "kvfold-prepare-long")
+
+
+def preparing(job: Job) -> ThreadPoolExecutor:
+    return _LONG if job.body_bytes > LONG_BYTES else _SHORT
 
 
 class Worker:
@@ -45,8 +49,11 @@ class Worker:
     async def generate(self, job: Job, lease: Lease | None = None) -> AsyncGenerator[list[Event]]:
         """No local name holds the engine, so that an unread reply does not keep an unloaded model in memory."""
         inbox = Inbox(lease or Lease(), eager=job.stream)
-        threads = _LONG if job.body_bytes > LONG_BYTES else _SHORT
+        threads = preparing(job)
         try:
+            if job.encoding is not None:
+                wanted = "an embedding model" if job.encoding.query is None else "a reranker"
+                raise ApiError(f"{self.name} writes text: serve {wanted} beside it, and name that", param="model")
             if job.count_only:
                 yield [Accepted(self.name, await asyncio.wrap_future(threads.submit(self._count, job)))]
                 return

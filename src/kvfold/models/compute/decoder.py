@@ -31,7 +31,7 @@ class Decoder:
         spec, r = model.spec, model.recorder(max_rows)
         embedding, self._body = spec.record_embedding(r), spec.record_body(r)
         self._step = model.backend.compile([*embedding, *self._body])
-        self._ids, self._positions, self._residual = _Input(r.ids), _Input(r.positions), spec.residual(r)
+        self._ids, self._positions, self._residual = Input(r.ids), Input(r.positions), spec.residual(r)
         self._lookups, self._rows = r.lookups, 0
         self._layer_inputs = None if spec.layer_inputs is None else spec.layer_inputs.buffer(r)
         self._carried = spec.carried(r)
@@ -122,7 +122,7 @@ def look_up(table: Unpacked, token_ids: Ints, out: Tensor) -> None:
         out[: len(picks)] = table[list(picks)]
 
 
-class _Input:
+class Input:
     """An int32 buffer that is filled through numpy, which is several times quicker than PyTorch at this size."""
 
     def __init__(self, buffer: Tensor) -> None:

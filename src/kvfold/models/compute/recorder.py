@@ -202,6 +202,7 @@ class Recorder:
         *,
         norm: Gain | None = None,
         activation: Literal["silu", "gelu"] = "silu",
+        function: ins.Function = "identity",
     ) -> None:
         """Projections that read the same input, in as few products as can be. Heads are so many more columns."""
         first, modules = projections[0].matrix, " and ".join(each.module for each in projections)
@@ -218,7 +219,7 @@ class Recorder:
         if not one_order:
             shares = out.flatten(1).split([each.matrix.rows for each in projections], dim=1)
             for each, share in zip(projections, shares, strict=True):
-                self.linear(x, [each], share, mode, norm=norm)
+                self.linear(x, [each], share, mode, norm=norm, function=function)
             return
         bias = None
         if any(each.bias is not None for each in projections):
@@ -230,6 +231,7 @@ class Recorder:
                 out=out.flatten(1),
                 mode=mode,
                 activation=activation,
+                function=function,
                 bias=bias,
                 norm_gain=None if norm is None else norm.values,
                 norm_eps=0.0 if norm is None else norm.eps,

@@ -106,6 +106,10 @@ class ModelSpec:
         return Outline(tuple(listing.entries.values()), r.grouping.groups, r.places, tuple(r.angles), body, tail)
 
     @property
+    def entries(self) -> tuple[Entry, ...]:
+        return self.outline.entries
+
+    @property
     def cache_groups(self) -> tuple[Group, ...]:
         return self.outline.groups
 

@@ -28,6 +28,7 @@ from kvfold.models.families import (
     qwen3_moe,
     smollm3,
 )
+from kvfold.models.families.encoders import ENCODERS
 from kvfold.models.multimodal import text_config
 from kvfold.models.text.rules import TokenizerRules
 
@@ -74,6 +75,8 @@ def family_of(config: Config) -> Callable[[Config], ModelSpec]:
         raise KvfoldError(
             "this is an assistant, which only drafts for a Gemma 4 model: give it as ", Option("draft_model")
         )
+    if str(family) in ENCODERS:
+        raise KvfoldError(f"this is an encoder ({family}), which cannot write text: use kvfold.Encoder, or serve it")
     if not isinstance(family, str) or family not in FAMILIES:
         raise KvfoldError(
             f"kvfold's decoder does not run model_type {family!r}",

@@ -3,16 +3,17 @@
 import re
 
 from kvfold.errors import KvfoldError
+from kvfold.models.files.encoder import plan_encoder
 from kvfold.models.files.hub import without_host
 from kvfold.models.files.interface import ModelFiles
-from kvfold.models.files.loader import open_files, read_spec
+from kvfold.models.files.loader import open_files
 from kvfold.models.progress import Progress
 
 
 def fetch(source: str, revision: str | None = None, progress: Progress | None = None) -> ModelFiles:
     """Download whatever is missing. The config comes first, so that weights which cannot be run are left there."""
     files = open_files(source, revision, progress)
-    read_spec(files)
+    plan_encoder(files)
     files.tokenizer_files()
     files.paths()
     return files

@@ -9,13 +9,16 @@ from kvfold.errors import File, KvfoldError
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named
+from kvfold.models.compute.pooling import Pooling
 from kvfold.models.config import Config, read_json
 from kvfold.models.families import parse_assistant
+from kvfold.models.families.encoders import ENCODERS
 from kvfold.models.files.adapter import merge_adapter, read_adapter_config
 from kvfold.models.files.checkpoint import checkpoint_files, read_checkpoint, read_head
 from kvfold.models.files.container import read_container
 from kvfold.models.files.converted import saved_format
 from kvfold.models.files.quantized import Scheme, import_tensors, read_scheme
+from kvfold.models.files.sentence import read_pooling
 from kvfold.models.files.source import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
@@ -54,6 +57,11 @@ class FolderFiles:
             return own
         return _tokenizer_files(self._folder) | own if self._folder.fetch_tokenizer() else {}
 
+    def pooling(self) -> Pooling | None:
+        if self._is_encoder:  # whose vectors would be wrong without these files, and nothing else would show it
+            self._given.need_listing()
+        return read_pooling(self._given)
+
     def own_weights(self) -> str | None:
         return self._saved if self._scheme is None else self._scheme.name
 
@@ -67,6 +75,10 @@ class FolderFiles:
     def tensors(self, backend: Backend | None) -> Mapping[str, Named]:
         if self._saved is not None:
             return read_container(self._entry, backend, self._progress)
+        if self._is_encoder:
+            if self._scheme is not None or self._adapter is not None:
+                raise KvfoldError("an encoder must be a float checkpoint with no adapter, or a GGUF")
+            return read_checkpoint(self._entry)
         spec = parse_assistant(self.config()) or parse_spec(self.config())
         tensors = import_tensors(self._scheme, read_checkpoint(self._entry), spec)
         return tensors if self._adapter is None else merge_adapter(self._adapter, tensors, spec)
@@ -76,6 +88,10 @@ class FolderFiles:
             saved = read_container(self._entry, None)
             return {name: saved[name] for name in head_names(saved)}
         return import_tensors(self._scheme, read_head(self._entry), spec)
+
+    @property
+    def _is_encoder(self) -> bool:
+        return str(self.config().get("model_type")) in ENCODERS
 
     @cached_property
     def _watch(self) -> Watch:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvfold.errors import Detail, KvfoldError
+from kvfold.models.compute.encoder_spec import EncoderSpec
 from kvfold.models.config import read_json
 from kvfold.models.files import hub, ollama
 from kvfold.models.files.adapter import read_adapter_config
+from kvfold.models.files.encoder import load_reader, match_encoder, plan_encoder
 from kvfold.models.files.folder import FolderFiles
 from kvfold.models.files.gguf.names import models_among, parts_of, tag_of, tagged
 from kvfold.models.files.interface import ModelFiles
@@ -127,15 +129,20 @@ def _size(files: Iterable[Path]) -> int:
     return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
 
-def check_runs(files: ModelFiles) -> Tokenizer:
-    """Raise what running the model would, short of reading its weights."""
-    vocab = read_spec(files).vocab
+def check_runs(files: ModelFiles) -> Tokenizer | None:
+    """Raise what running the model would, short of reading its weights. An encoder has no `Tokenizer`."""
+    plan = plan_encoder(files)
     files.own_weights()  # refuses a scheme of quantization that kvfold does not read
     try:
         files.paths()
     except KvfoldError as error:
         raise KvfoldError("its weights are not all downloaded", Detail(f": {error}")) from error
+    if plan is not None:
+        match_encoder(files, plan.spec) if isinstance(plan.spec, EncoderSpec) else check_model(files, needs_head=False)
+        load_reader(files, plan)
+        return None
     check_model(files)
+    vocab = read_spec(files).vocab
     if (tokenizer := load_tokenizer(files)) is None:
         raise KvfoldError("it has no tokenizer on disk")
     chat = [{"role": "user", "content": "Hi"}]

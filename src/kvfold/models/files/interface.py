@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named
+from kvfold.models.compute.pooling import Pooling
 from kvfold.models.storage.mapped import Watch
 
 
@@ -22,6 +23,9 @@ class ModelFiles(Protocol):
 
     def tokenizer_files(self) -> Mapping[str, bytes]:
         """The tokenizer's files by name. Empty if the model has no tokenizer."""
+
+    def pooling(self) -> Pooling | None:
+        """How the model embeds a text, if its files say."""
 
     def own_weights(self) -> str | None:
         """What to call weights that are already quantized, such as "Q4_K_M". None for a float checkpoint."""

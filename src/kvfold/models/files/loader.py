@@ -10,7 +10,7 @@ from kvfold.errors import KvfoldError, Option
 from kvfold.formats.weight_format import WEIGHT_FORMATS, weight_format
 from kvfold.kernels.backend import Backend
 from kvfold.models.compute.model import Model
-from kvfold.models.compute.spec import ModelSpec
+from kvfold.models.compute.spec import HEAD, ModelSpec
 from kvfold.models.config import Config
 from kvfold.models.files import ollama
 from kvfold.models.files.builder import build_model, check_tensors
@@ -34,9 +34,9 @@ def open_files(
         return source
     manifest = ollama.find(source)
     if (path := find_gguf(source if manifest is None else ollama.weights(manifest), revision, progress)) is not None:
-        from kvfold.models.files.gguf.files import GgufFiles  # a folder need not wait for the gguf library's import
+        from kvfold.models.files.gguf.files import open_gguf  # a folder need not wait for the gguf library's import
 
-        return GgufFiles(path, None if manifest is None else ollama.modelfile(manifest))
+        return open_gguf(path, None if manifest is None else ollama.modelfile(manifest))
     return FolderFiles(ModelFolder(source, revision, progress), progress)
 
 
@@ -54,6 +54,7 @@ def load_model(
     progress: Progress | None = None,
     input_rms: Mapping[str, Tensor] | None = None,
     max_context: int | None = None,
+    needs_head: bool = True,
 ) -> Model:
     """Load a published model, quantizing it on the way, or a converted one. `input_rms` is as in `build_model`."""
     if weights is not None:
@@ -71,6 +72,7 @@ def load_model(
     if weights is None:
         _refuse_adapted_codes(files)
     watch, tensors = files.watch(), files.tensors(backend)
+    config = config if needs_head else _without_head(config, tensors)
     if saved is not None:
         named = saved if saved in WEIGHT_FORMATS else None
         model = build_model(config, tensors, backend=backend, weights=named, exact=tensors)
@@ -90,17 +92,23 @@ def load_model(
     )
 
 
-def check_model(files: ModelFiles) -> None:
+def check_model(files: ModelFiles, *, needs_head: bool = True) -> None:
     """Raise what `load_model` would with its defaults, without reading the weights themselves."""
     config = text_config(files.config())
     _read_generation(files, parse_spec(config))
     read_chat_defaults(files)
     _refuse_adapted_codes(files)
-    check_tensors(config, files.tensors(None))
+    tensors = files.tensors(None)
+    check_tensors(config if needs_head else _without_head(config, tensors), tensors)
 
 
 def read_chat_defaults(files: ModelFiles) -> ChatDefaults:
     return chat_defaults(Config(files.generation_config(), GENERATION_CONFIG))
+
+
+def _without_head(config: Mapping[str, Any], tensors: Mapping[str, object]) -> Mapping[str, Any]:
+    """A model that only embeds may be saved with no head, though its config does not tie one."""
+    return config if f"{HEAD}.weight" in tensors else {**config, "tie_word_embeddings": True}
 
 
 def _read_generation(files: ModelFiles, spec: ModelSpec) -> tuple[frozenset[int], dict[str, Any]]:

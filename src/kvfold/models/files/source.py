@@ -38,7 +38,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # Downloaded in this order, so that a vocabulary on disk means that the rest came before it.
 TOKENIZER_FILES = (
@@ -158,6 +158,20 @@ class ModelFolder:
         sets = [first for first in firsts if all(shard in files for shard in shard_set(first))]
         return self.path / (sets[0] if len(sets) == 1 and not any(present) else name)
 
+    def fetch_first(self, *names: str) -> Path | None:
+        """Make sure of the first of these files that the model has."""
+        for name in names:
+            if self._repo is not None and not self.has(name):
+                self._download(self._repo, [name], self._known or {})
+            if self.has(name):
+                return self.path / name
+        return None
+
+    def need_listing(self) -> None:
+        """Raise an error unless it is known which files the model has."""
+        if self._repo is not None and not self.has("modules.json"):
+            self._offered(self._repo)
+
     def fetch_adapter(self) -> Path | None:
         """Make sure of a PEFT adapter, with any tokenizer that it brings. Returns the file of its tensors."""
         if not self.has(ADAPTER_CONFIG):
@@ -180,7 +194,7 @@ class ModelFolder:
             if usable and self._known is None and not self._has_template():
                 self._warn_of_unknown("a chat template")
             sizes = (self._known or {}) if usable else self._offered(self._repo)
-            repeated = ["vocab.json", "merges.txt"] if "tokenizer.json" in sizes else []
+            repeated = ["vocab.json", "vocab.txt", "merges.txt"] if "tokenizer.json" in sizes else []
             if usable and self.has("tokenizer.json"):
                 repeated.append("tokenizer.model")
             self._download(self._repo, [name for name in TOKENIZER_FILES if name not in repeated], sizes)

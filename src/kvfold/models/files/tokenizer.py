@@ -41,7 +41,7 @@ def load_tokenizer(
         named = {"bos_token": "<s>", "eos_token": "</s>"} | named
         vocabulary = SentencePieceVocabulary(files["tokenizer.model"], config, list(named.values()))
     else:
-        vocabulary = FastVocabulary(_read_fast(files, model.config()), config, list(named.values()))
+        vocabulary = FastVocabulary(read_fast(files, model.config()), config, list(named.values()))
     role_ids = None
     if rules.role_ids:
         generation = Config(model.generation_config(), GENERATION_CONFIG)
@@ -60,7 +60,7 @@ def _named_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if name.endswith("_token") and token and type(token) is str}
 
 
-def _read_fast(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def read_fast(files: Mapping[str, bytes], config: Mapping[str, Any]) -> tokenizers.Tokenizer:
     try:
         if isinstance(files, UnwrittenFiles):
             return files.tokenizer()

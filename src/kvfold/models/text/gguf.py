@@ -74,13 +74,27 @@ def tokenizer_files(
         "chat_template": _templates(fields),
     }
     for theirs, ours in _NAMED.items():
-        if (index := _token_id(fields, theirs, len(tokens))) is not None:
+        if (index := token_id(fields, theirs, len(tokens))) is not None:
             config[ours] = tokens[index]
+    if fields.has(f"{metadata.get('general.architecture')}.pooling_type"):
+        rules["post_processor"] = _framing(vocab, config, fields.flag("tokenizer.ggml.add_eos_token", True))
     if choose_template is not None:
         own = own if isinstance(own := fields.fields.get("tokenizer.chat_template"), str) else None
         if (chosen := choose_template(own, config.get("bos_token") if config["add_bos_token"] else None)) != own:
             config["chat_template"] = chosen
     return UnwrittenFiles(rules, config)
+
+
+def _framing(vocab: Mapping[str, int], config: Json, adds_eos: bool) -> Json:
+    """The markers around a text that is embedded. The vector is often the EOS's own."""
+    before, after = (
+        config.get(name) if adds else None
+        for name, adds in (("bos_token", config["add_bos_token"]), ("eos_token", adds_eos))
+    )
+    single = [{"SpecialToken": {"id": each, "type_id": 0}} for each in (before, after) if each]
+    single.insert(bool(before), {"Sequence": {"id": "A", "type_id": 0}})
+    markers = {each: {"id": each, "ids": [vocab[each]], "tokens": [each]} for each in (before, after) if each}
+    return {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": markers}
 
 
 def stop_ids(metadata: Mapping[str, Any]) -> list[int]:
@@ -90,7 +104,7 @@ def stop_ids(metadata: Mapping[str, Any]) -> list[int]:
     ends = {token: index for index, token in enumerate(tokens) if token in _ENDINGS}
     if "<|return|>" in ends:  # in the harmony format, a reply is several messages, each with an end
         ends.pop("<|end|>", None)
-    stated = (_token_id(fields, name, len(tokens) or 2**31) for name in ("eos", "eot", "eom"))
+    stated = (token_id(fields, name, len(tokens) or 2**31) for name in ("eos", "eot", "eom"))
     return sorted(
         {
             *ends.values(),
@@ -100,7 +114,7 @@ def stop_ids(metadata: Mapping[str, Any]) -> list[int]:
     )
 
 
-def _array(fields: Config, name: str, kind: type, length: int | None = None) -> list[Any]:
+def array(fields: Config, name: str, kind: type, length: int | None = None) -> list[Any]:
     values = fields.fields.get(f"tokenizer.ggml.{name}")
     if not isinstance(values, list) or set(map(type, values)) - {kind} or length not in (None, len(values)):
         count = "" if length is None else f"{length:,} "
@@ -110,7 +124,7 @@ def _array(fields: Config, name: str, kind: type, length: int | None = None) -> 
 
 def _tokens(fields: Config) -> tuple[list[str], list[int]]:
     """Without those that only pad the vocabulary to the size of the head."""
-    tokens = _array(fields, "tokens", str)
+    tokens = array(fields, "tokens", str)
     kinds = _repaired_kinds(fields, tokens)
     count = next((end for end in range(len(kinds), 0, -1) if kinds[end - 1] != _Kind.UNUSED), 0)
     if len(distinct := set(tokens[:count])) == count and "" not in distinct:
@@ -126,8 +140,8 @@ def _tokens(fields: Config) -> tuple[list[str], list[int]]:
 
 def _repaired_kinds(fields: Config, tokens: Sequence[str]) -> list[int]:
     """Converters often type a fine-tune's markers as ordinary text, which would be split up and never end a reply."""
-    kinds = list(_array(fields, "token_type", int, len(tokens)))
-    stated = (_token_id(fields, name, len(tokens)) for name in ("bos", "eos", "eot", "eom"))
+    kinds = list(array(fields, "token_type", int, len(tokens)))
+    stated = (token_id(fields, name, len(tokens)) for name in ("bos", "eos", "eot", "eom"))
     texts = [str(each["template"]) for each in _templates(fields) or ()]
     texts += [tokens[index] for index in stated if index is not None]
     written = {marker for text in texts for marker in _MARKER.findall(text)}
@@ -140,7 +154,7 @@ def _repaired_kinds(fields: Config, tokens: Sequence[str]) -> list[int]:
     return kinds
 
 
-def _token_id(fields: Config, name: str, count: int) -> int | None:
+def token_id(fields: Config, name: str, count: int) -> int | None:
     """Converters write -1, as an unsigned number, for a token that a model lacks."""
     indices = fields.indices(f"tokenizer.ggml.{name}_token_id")
     return indices[0] if indices and 0 <= indices[0] < count else None
@@ -152,12 +166,12 @@ def _templates(fields: Config) -> list[Json] | None:
 
 
 def _stated_merges(fields: Config) -> _Merges:
-    return [tuple(merge.split(" ")) for merge in _array(fields, "merges", str)]
+    return [tuple(merge.split(" ")) for merge in array(fields, "merges", str)]
 
 
 def _merges_by_score(fields: Config, tokens: Sequence[str], kinds: Sequence[int], vocab: Mapping[str, int]) -> _Merges:
     """SentencePiece joins the two neighbours that make the best token. As a list, that is every way to cut each."""
-    scores = _array(fields, "scores", float, len(fields.fields["tokenizer.ggml.tokens"]))
+    scores = array(fields, "scores", float, len(fields.fields["tokenizer.ggml.tokens"]))
     normal = (index for index, kind in enumerate(kinds) if kind == _Kind.NORMAL)
     return [
         (token[:cut], token[cut:])

@@ -3,6 +3,7 @@
 from kvfold.server.apis.base import ApiRequest
 from kvfold.server.apis.chat import ChatRequest
 from kvfold.server.apis.completions import CompletionRequest
+from kvfold.server.apis.encoding import EmbeddingsRequest, OllamaEmbeddingsRequest, OllamaEmbedRequest, RerankRequest
 from kvfold.server.apis.messages import CountRequest, MessagesRequest
 from kvfold.server.apis.ollama import OllamaChatRequest, OllamaGenerateRequest
 from kvfold.server.apis.responses import ResponsesRequest
@@ -13,6 +14,11 @@ ROUTES: dict[str, type[ApiRequest]] = {
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": CountRequest,
+    "/v1/embeddings": EmbeddingsRequest,
+    "/v1/rerank": RerankRequest,
+    "/rerank": RerankRequest,
     "/api/chat": OllamaChatRequest,
     "/api/generate": OllamaGenerateRequest,
+    "/api/embed": OllamaEmbedRequest,
+    "/api/embeddings": OllamaEmbeddingsRequest,
 }

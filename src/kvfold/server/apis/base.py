@@ -115,9 +115,7 @@ class SamplingRequest(ApiRequest):
 
 
 class Answer(ABC):
-    """One request's response. Give it each delta once: through `chunks` to stream, or else through `keep`."""
-
-    media_type = "text/event-stream; charset=utf-8"  # of a stream
+    """One request's response. Give it each delta once: through `keep`, or through `chunks` if it is streamed."""
 
     def __init__(self, accepted: Accepted) -> None:
         self.prompt_tokens, self.cached_tokens, self.completion_tokens = accepted.prompt_tokens, 0, 0
@@ -132,6 +130,10 @@ class Answer(ABC):
     @abstractmethod
     def whole(self) -> Json:
         """The response to all that was kept, for `json_text.encode_body`."""
+
+
+class StreamableAnswer(Answer):
+    media_type = "text/event-stream; charset=utf-8"
 
     @abstractmethod
     def opening(self) -> bytes:

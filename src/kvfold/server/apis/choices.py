@@ -12,7 +12,7 @@ from pydantic import Field
 from kvfold.chat.events import Closed, Finished, Item, closed_items
 from kvfold.chat.request import Json
 from kvfold.server import limits
-from kvfold.server.apis.base import Answer, Body, SamplingRequest, Stops, event
+from kvfold.server.apis.base import Body, SamplingRequest, Stops, StreamableAnswer, event
 from kvfold.server.errors import Failure
 from kvfold.server.json_text import Encoded, encode
 from kvfold.server.service import Accepted, Delta
@@ -59,7 +59,7 @@ class _Kept:
     finished: Finished | None = None
 
 
-class ChoicesAnswer(Answer):
+class ChoicesAnswer(StreamableAnswer):
     id_prefix: str
     whole_object: str
     chunk_object: str

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from kvfold.chat.events import Added, Closed, Finished, Item, Opened, closed_items
 from kvfold.chat.request import Json
-from kvfold.server.apis.base import Answer, event
+from kvfold.server.apis.base import StreamableAnswer, event
 from kvfold.server.service import Accepted, Delta
 
 
-class ItemsAnswer(Answer):
+class ItemsAnswer(StreamableAnswer):
     def __init__(self, accepted: Accepted) -> None:
         super().__init__(accepted)
         self._model = accepted.model

@@ -14,7 +14,7 @@ from kvfold.chat.events import Item, added_text, closed_items, whole_calls, whol
 from kvfold.chat.request import Chat, Json
 from kvfold.server import limits
 from kvfold.server.apis import base
-from kvfold.server.apis.base import Answer, ApiRequest, Body
+from kvfold.server.apis.base import ApiRequest, Body, StreamableAnswer
 from kvfold.server.apis.chat import Tool, ToolCall, switch_or_effort
 from kvfold.server.errors import ApiError, Failure
 from kvfold.server.json_text import Encoded, arguments_object, encode, encode_body
@@ -152,7 +152,7 @@ class OllamaGenerateRequest(OllamaRequest):
         return Infill(self.prompt, self.suffix) if self.suffix else self.prompt
 
 
-class OllamaAnswer(Answer):
+class OllamaAnswer(StreamableAnswer):
     media_type = NDJSON
 
     def __init__(self, request: OllamaRequest, accepted: Accepted, received: float) -> None:

@@ -18,6 +18,8 @@ Replica = TypeVar("Replica", bound=Hashable)
 
 def prefix_marks(job: Job) -> list[int]:
     """Chained hashes of the prompt's blocks. Two requests share as many leading marks as they do blocks."""
+    if job.encoding is not None:
+        return []
     salted = hash((job.model, job.options["cache_salt"]))
     return list(accumulate(_blocks(job.prompts[0]), lambda mark, block: hash((mark, block)), initial=salted))[1:]
 

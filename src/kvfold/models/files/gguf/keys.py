@@ -19,6 +19,7 @@ _IDLE = {
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
     "feed_forward_length",
+    "pooling_type",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "rope.scaling.yarn_attn_factor",
