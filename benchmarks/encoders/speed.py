@@ -2,8 +2,8 @@
 
     python -m benchmarks.encoders.speed TEXT_FILE [--rounds 9]
 
-Both must be installed. Each gets its publisher's int8 file, and texts sorted by length, in whichever size of batch is
-fastest for it. A cosine is from kvfold's float32 vectors.
+Both must be installed, and NNCF, which quantizes OpenVINO's weights and activations. ONNX Runtime has the published
+int8 file. Each gets texts sorted by length, in its fastest size of batch. A cosine is from kvfold's float32 vectors.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
 
+import nncf
 import numpy as np
 import onnxruntime
 import openvino
@@ -26,17 +27,22 @@ from kvfold.cli.text import read_text
 from kvfold.kernels import get_backend
 
 MODEL, TEXTS, BATCHES = "sentence-transformers/all-MiniLM-L6-v2", 64, (1, 4, 16)
+EXPORT = "Xenova/all-MiniLM-L6-v2"
 Run = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 
-def peers(threads: int) -> dict[str, Run]:
+def inputs_of(ids: np.ndarray) -> dict[str, np.ndarray]:
+    return {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
+
+
+def peers(threads: int, samples: list[list[int]]) -> dict[str, Run]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), options
-    )
-    _, graph = (hf_hub_download(MODEL, f"openvino/openvino_model_qint8_quantized.{end}") for end in ("bin", "xml"))
-    request = openvino.Core().compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads}).create_infer_request()
+    session = onnxruntime.InferenceSession(hf_hub_download(EXPORT, "onnx/model_quantized.onnx"), options)
+    core, calibration = openvino.Core(), nncf.Dataset(samples, lambda ids: inputs_of(np.array([ids])))
+    floats = core.read_model(hf_hub_download(EXPORT, "onnx/model.onnx"))
+    graph = nncf.quantize(floats, calibration, model_type=nncf.ModelType.TRANSFORMER, subset_size=len(samples))
+    request = core.compile_model(graph, "CPU", {"INFERENCE_NUM_THREADS": threads}).create_infer_request()
     return {
         "ONNX Runtime": lambda inputs: session.run(None, inputs)[0],
         "OpenVINO": lambda inputs: request.infer(inputs, share_outputs=True)[0],
@@ -48,7 +54,7 @@ def embed(run: Run, tokenizer: Tokenizer, batch: int, texts: list[str]) -> np.nd
     order = sorted(range(len(texts)), key=lambda index: len(ids[index]))
     for chosen in (order[start : start + batch] for start in range(0, len(order), batch)):
         padded = np.array([ids[index] + [0] * (len(ids[chosen[-1]]) - len(ids[index])) for index in chosen])
-        states = run({"input_ids": padded, "attention_mask": np.sign(padded), "token_type_ids": 0 * padded})
+        states = run(inputs_of(padded))
         vectors |= {index: rows[: len(ids[index])].mean(0) for index, rows in zip(chosen, states, strict=True)}
     return np.stack([vectors[index] for index in range(len(texts))])
 
@@ -71,7 +77,12 @@ def main() -> None:
     text = read_text(args.text)[:200_000]
     offsets = tokenizer.encode(text, add_special_tokens=False).offsets
     starts = [index for index, (start, _) in enumerate(offsets[:-256]) if text[start - 1] == " "]
-    ours, exact, runs = kvfold.Encoder(MODEL), kvfold.Encoder(MODEL, weights="f32"), peers(get_backend().threads)
+    samples = [tokenizer.encode(text[start : start + 600]).ids for start in range(0, len(text), 6000)]
+    ours, exact, runs = (
+        kvfold.Encoder(MODEL),
+        kvfold.Encoder(MODEL, weights="f32"),
+        peers(get_backend().threads, samples),
+    )
     for task, lengths in {"128 tokens": [128] * TEXTS, "8 to 256 tokens": draw.choices(range(8, 257), k=TEXTS)}.items():
         texts = [
             text[offsets[first][0] : offsets[first + length - 3][1]]
