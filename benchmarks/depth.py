@@ -55,7 +55,7 @@ def finds(llm: kvfold.LLM, ids: list[int], door: str, key: int) -> bool:
 
 def read(llm: kvfold.LLM, ids: list[int], keys: dict[str, int], exact: Tensor | None) -> Tensor:
     """Print what reading the text took and gave, and return its last log-probabilities."""
-    llm.logits(ids[1:513], last=1)  # so that the buffers of a step are not counted as cache
+    llm.logits(ids[1:513], last=64)  # so that the buffers of a step are not counted as cache
     release_freed()
     before, counted, start = megabytes("RssAnon"), llm.stats().kv_bytes, perf_counter()
     logits = llm.logits(ids, last=SCORED)
