@@ -23,12 +23,6 @@ TOKENS = 4000
 QUESTIONS = ("Who is named in it?", "Which places are named in it?", "Which years are named in it?")
 
 
-def cached_tokens(client: httpx.Client) -> tuple[float, float]:
-    """Of all prompts so far, and their tokens."""
-    lines = dict(line.rsplit(" ", 1) for line in client.get("/metrics").text.splitlines())
-    return float(lines["kvfold_cached_tokens_total"]), float(lines["kvfold_prompt_tokens_total"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
@@ -47,9 +41,9 @@ def main() -> None:
             turn = {"messages": [{"role": role, "content": text} for role, text in turns], "max_tokens": 4}
             client.post("/api/generate", json={"keep_alive": 0}).raise_for_status()
             assert not client.get("/api/ps").json()["models"]
-            before, start = cached_tokens(client), perf_counter()
-            ours.append(ask(client, "", turn).first - start)
-            cached, prompt = (now - then for now, then in zip(cached_tokens(client), before, strict=True))
+            start, reply = perf_counter(), ask(client, "", turn)
+            ours.append(reply.first - start)
+            cached, prompt = reply.usage["prompt_tokens_details"]["cached_tokens"], reply.usage["prompt_tokens"]
             print(f"kvfold: {ours[-1]:.1f} s, with {cached:,.0f} of {prompt:,.0f} tokens cached", flush=True)
             if args.peer:
                 start = perf_counter()

@@ -42,6 +42,7 @@ class Reply:
     tokens: int
     first: float
     last: float
+    usage: dict
 
 
 @contextmanager
@@ -75,17 +76,17 @@ def ask(client: httpx.Client, prompt: str, changes: dict) -> Reply:
     body = {"model": "any", "messages": [{"role": "user", "content": prompt}], **SAMPLING}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     body |= {"chat_template_kwargs": {"enable_thinking": False}, **changes}
-    text, times, tokens = "", [], 0
+    text, times, usage = "", [], {}
     with client.stream("POST", "/v1/chat/completions", json=body) as response:
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {"):
                 chunk = json.loads(line[6:])
-                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+                usage = chunk.get("usage") or usage
                 for delta in (choice["delta"] for choice in chunk["choices"]):
                     if piece := delta.get("content") or delta.get("reasoning_content"):
                         text += piece
                         times.append(perf_counter())
-    return Reply(text, tokens, times[0], times[-1])
+    return Reply(text, usage["completion_tokens"], times[0], times[-1], usage)
 
 
 def run(client: httpx.Client, prompt: str, at_once: int, changes: dict, seed: int) -> tuple[float, list[str]]:
