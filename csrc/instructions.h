@@ -31,6 +31,8 @@ struct Elementwise {
   Floats x, out, factor, term;
   Function function = Function::Identity;
   float x_scale = 1, scale = 1;
+  bool bounded = false;
+  float low = 0, high = 0;
 };
 
 // How a gate and its up projection combine.
@@ -95,6 +97,9 @@ struct Attend {
   const float *slopes, *sinks;
   Floats additive_mask;
   Buffer<uint8_t> boolean_mask;
+  Buffer<int32_t> ahead;
+
+  int64_t keys_ahead(int64_t row) const { return ahead && *ahead.at(row) > 0 ? *ahead.at(row) : 0; }
 };
 
 struct SpanAttend {

@@ -16,10 +16,10 @@ void add_blocks(const Attend& op, const Batch& batch, int64_t sequence, int most
       const int64_t rows = std::min<int64_t>(most_rows, std::min(end, page_end - shift) * group - pair);
       const int64_t last = (pair + rows - 1) / group + shift;
       const int64_t key_begin = op.window ? std::max<int64_t>(0, position - op.window + 1) : 0;
-      const int64_t key_end = std::clamp<int64_t>(op.causal   ? last + 1
-                                                  : op.window ? last + op.window
-                                                              : length,
-                                                  0, length);
+      int64_t key_end = op.causal ? last + 1 : length;
+      for (int64_t row = pair / group; op.ahead && row + shift <= last; ++row)
+        key_end = std::max(key_end, row + shift + 1 + op.keys_ahead(row));
+      key_end = std::clamp<int64_t>(op.window ? std::min(key_end, last + op.window) : key_end, 0, length);
       const int64_t first_page = key_begin / kPage,
                     pages = key_end > key_begin ? ceil_div(key_end, kPage) - first_page : 0;
       for (int64_t page = first_page; kv_head == 0 && page < first_page + pages; ++page) {
@@ -146,7 +146,7 @@ struct AttendPlan {
 
   bool suits(const Attend& other) const {
     return op->place.group == other.place.group && op->queries.heads == other.queries.heads &&
-           op->window == other.window && op->causal == other.causal;
+           op->window == other.window && op->causal == other.causal && op->ahead.data == other.ahead.data;
   }
 };
 

@@ -252,8 +252,9 @@ class BlockRunner {
   }
 
   // The keys that a row can see in the page that starts at `first_key`, as offsets from that.
-  std::pair<int, int> visible(int64_t position, int64_t first_key) const {
-    int64_t begin = 0, end = op_.causal ? position + 1 : batch_.lengths[block_.sequence];
+  std::pair<int, int> visible(int64_t position, int64_t first_key, int64_t ahead = 0) const {
+    int64_t begin = 0,
+            end = op_.causal ? std::min(position + 1 + ahead, block_.key_end) : batch_.lengths[block_.sequence];
     if (op_.window) begin = position - op_.window + 1, end = std::min(end, position + op_.window);
     return {std::clamp<int64_t>(begin - first_key, 0, kPage), std::clamp<int64_t>(end - first_key, 0, kPage)};
   }
@@ -266,7 +267,7 @@ class BlockRunner {
 
     for (int r = 0; r < block_.rows; ++r) {
       const QueryRow& row = rows_[r];
-      const auto [begin, end] = visible(row.position, first_key);
+      const auto [begin, end] = visible(row.position, first_key, op_.keys_ahead(row.row));
       alignas(kLine) uint8_t allowed[kPage];
       if (op_.boolean_mask) {
         std::memset(allowed, 0, kPage);

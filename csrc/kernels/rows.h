@@ -47,7 +47,7 @@ void elementwise(const Elementwise op, int64_t row, int64_t begin, int64_t end) 
       F y = one_value ? value : apply(op.function, load_some(x + i, count) * op.x_scale);
       if (factor) y *= load_some(factor + i, count);
       if (term) y += load_some(term + i, count);
-      store_some(out + i, y * op.scale, count);
+      store_some(out + i, op.bounded ? clamp(y * op.scale, op.low, op.high) : y * op.scale, count);
     });
   }
 }

@@ -1,8 +1,10 @@
 #include "recording.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
+#include <tuple>
 
 namespace kvfold {
 namespace {
@@ -83,6 +85,7 @@ Elementwise read_elementwise(const Fields& f) {
   if (f.has("term")) op.term = f.rows("term", {kAny, out.heads, out.dim});
   op.function = f.function();
   op.x_scale = f.get<float>("x_scale"), op.scale = f.get<float>("scale");
+  if ((op.bounded = f.has("bounds"))) std::tie(op.low, op.high) = f.get<std::pair<float, float>>("bounds");
   return op;
 }
 
@@ -140,6 +143,7 @@ Attend read_attend(const Fields& f) {
   const int64_t heads = op.queries.heads;
   op.out = f.rows("out", {kAny, heads, kAny});
   if (f.has("latent_queries")) op.latent_queries = f.rows("latent_queries", {kAny, heads, kAny});
+  if (f.has("ahead")) op.ahead = f.rows<int32_t>("ahead", {kAny});
   if (f.has("lse")) op.lse = f.rows("lse", {kAny, heads});
   if (has_dtype(f["mask"], "bool")) op.boolean_mask = f.rows<uint8_t>("mask", {kAny, heads, kAny});
   else if (f.has("mask")) op.additive_mask = f.rows("mask", {kAny, heads, kAny});

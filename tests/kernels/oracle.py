@@ -94,6 +94,7 @@ def attention(
     own=None,
     span=64,
     causal=True,
+    ahead=0,
     window=None,
     slopes=None,
     softcap=None,
@@ -108,7 +109,7 @@ def attention(
     query_at, key_at = torch.arange(length - count, length)[:, None], torch.arange(length)
     forms = [(keys, values, torch.ones(count, length))]
     if own is not None and causal:
-        inside = query_at // span == key_at // span
+        inside = query_at // span <= key_at // span
         forms = [(keys, values, ~inside), (*own, inside)]
     kv_head = torch.arange(heads) // (heads // keys.shape[1])
     scores = scale * sum(
@@ -122,7 +123,7 @@ def attention(
         mask = mask[..., :length].transpose(0, 1)
         scores += mask.double().log() if mask.dtype == torch.bool else mask
     if causal:
-        scores[:, key_at > query_at] = -torch.inf
+        scores[:, key_at > query_at + torch.as_tensor(ahead).reshape(-1, 1)] = -torch.inf
     if window is not None:
         scores[:, (key_at - query_at).abs() >= window] = -torch.inf
     sink = torch.full((heads,), -torch.inf) if sinks is None else sinks

@@ -209,3 +209,10 @@ def test_keys_with_huge_channels(rig, kv):
     keys[..., 31] -= 120
     slack = 1 if attention_error(rig.backend, kv) > 0.01 else 8  # scores near 100 have fewer bits after the point
     check(Step(rig, shape, [(keys, values)], [10]), queries, slack)
+
+
+@three_kv_formats
+@pytest.mark.parametrize("window", [None, 40])
+def test_queries_that_see_ahead(rig, kv, window):
+    ahead = torch.tensor([0] * 5 + [*range(74, -1, -1)] + [0, 9, 0, 500], dtype=torch.int32)
+    check(Step.random(rig, Shape(kv), (140, len(ahead))), ahead=ahead, window=window)

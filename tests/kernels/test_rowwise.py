@@ -93,3 +93,9 @@ def test_rope(rig, tokens, heads, pairs, interleaved):
     x = rig.inout(values)
     rig.run([Rope(x=x, cos=rig.input(cos), sin=rig.input(sin), interleaved=interleaved)], tokens)
     assert_close(x, oracle.rope(values, cos, sin, interleaved), 1e-6)
+
+
+def test_elementwise_within_bounds(rig):
+    x, out = torch.randn(3, 2, 21), rig.output(3, 2, 21)
+    rig.run([Elementwise(x=rig.input(x), out=out, scale=2.0, bounds=(-0.5, 1.0))], 3)
+    assert_close(out, (2 * x).clamp(-0.5, 1), 0)

@@ -180,7 +180,7 @@ def encoder(dim):
     ops = [
         ins.Norm(x=x, gain=vector, bias=vector, eps=1e-12, out=x),
         ins.SpanAttend(queries=x, keys=x, values=x, out=out, spans=empty(512, 2, dtype=torch.int32), scale=0.125),
-        ins.Elementwise(x=out, function="gelu_erf", out=out),
+        ins.Elementwise(x=out, function="gelu_erf", out=out, bounds=(-1.0, 1.0)),
     ]
     return Work(ops, 512)
 

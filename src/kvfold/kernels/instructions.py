@@ -47,6 +47,7 @@ class Elementwise:
     factor: Tensor | None = None
     term: Tensor | None = None
     scale: float = 1.0
+    bounds: tuple[float, float] | None = None  # the result is held between these
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -139,6 +140,7 @@ class Attend:
     group: int = 0
     latent_queries: Tensor | None = None  # [T, heads, value_dim], given exactly when the pages are latent
     causal: bool = True
+    ahead: Tensor | None = None  # int32 [T]: how many later keys a causal query sees too, as within an image
     window: int | None = None  # a key is visible if it is fewer than this many positions from the query
     slopes: Tensor | None = None  # [heads], ALiBi
     softcap: float | None = None  # s -> softcap * tanh(s / softcap)

@@ -131,7 +131,7 @@ def _elementwise(op: ins.Elementwise, n: int) -> Tensor:
         y = y * op.factor[:n]
     if op.term is not None:
         y = y + op.term[:n]
-    return y * op.scale
+    return y * op.scale if op.bounds is None else (y * op.scale).clamp(*op.bounds)
 
 
 def _span_attend(op: ins.SpanAttend, n: int) -> None:

@@ -43,7 +43,7 @@ def _attend_block(op: Attend, batch: Batch, sequence: int, rows: slice, first: i
         lse[:] = op.sinks
     length = int(batch.lengths[sequence])
     reach = op.window or length + count + abs(first)
-    stop = min(length, first + count + (0 if op.causal else reach - 1))
+    stop = min(length, first + count + (0 if op.causal and op.ahead is None else reach - 1))
     for start in range(max(0, first - reach + 1) // PAGE * PAGE, stop, PAGE):
         own = op.causal and start // PAGE >= batch.pages.layout.format.span_start(first // PAGE)
         size = min(PAGE, stop - start)
@@ -53,6 +53,8 @@ def _attend_block(op: Attend, batch: Batch, sequence: int, rows: slice, first: i
             scores += _dot(op.latent_queries[rows], values)
         distance = torch.arange(size, device=device) + start - first - torch.arange(count, device=device)[:, None, None]
         scores = _adjust(op, scores, distance, None if op.mask is None else op.mask[rows, :, start : start + size])
+        if op.causal:
+            scores = scores.masked_fill(distance > (0 if op.ahead is None else op.ahead[rows, None, None]), -torch.inf)
         merged = torch.logaddexp(lse, scores.logsumexp(dim=-1))
         base = merged.nan_to_num(neginf=0.0)[..., None]
         weights = (scores - base).exp().unflatten(1, (len(values), -1))
@@ -86,8 +88,6 @@ def _adjust(op: Attend, scores: Tensor, distance: Tensor, mask: Tensor | None) -
         scores = scores + op.slopes[:, None] * distance
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    if op.causal:
-        scores = scores.masked_fill(distance > 0, -torch.inf)
     if op.window is not None:
         scores = scores.masked_fill(distance.abs() >= op.window, -torch.inf)
     return scores

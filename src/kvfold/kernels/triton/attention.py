@@ -90,6 +90,7 @@ def _attend(op: Attend, batch: StagedBatch, queries: Queries, chip: Chip) -> Ite
         segments=queries.segments,
         tiles=tiles,
         window=window,
+        ahead=op.ahead,
         scale=float(op.scale),
         softcap=None if op.softcap is None else float(op.softcap),
         slopes=op.slopes,
@@ -136,6 +137,7 @@ def _attend_kernel(
     segments: tl.tensor,
     tiles: tl.tensor,
     window: tl.tensor,
+    ahead: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     slopes: tl.tensor,
@@ -182,6 +184,10 @@ def _attend_kernel(
     # Row r sees keys since[r] to until[r] - 1.
     position, since, page = first + token, None, 0
     until = tl.minimum(position + (1 if CAUSAL else NO_WINDOW if window is None else window), length)
+    if ahead is not None:
+        until += tl.minimum(tl.maximum(tl.load(ahead + row), 0), length - until)
+        if window is not None:
+            until = tl.minimum(until, position + window)
     if window is not None:
         since, page = position - window + 1, tl.maximum(first - window + 1, 0) // PAGE
     end = (tl.max(until, 0) + PAGE - 1) // PAGE

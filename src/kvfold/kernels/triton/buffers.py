@@ -12,7 +12,7 @@ from kvfold.errors import KvfoldError
 from kvfold.kernels import instructions as ins
 from kvfold.kernels.weight import Weight
 
-_INDICES = ("ids", "positions", "chosen", "input_order", "spans")
+_INDICES = ("ids", "positions", "chosen", "input_order", "spans", "ahead")
 _ANY = -1  # as the first axis of a tensor, it is a capacity
 
 _Shapes = dict[str, tuple[int, ...]]
@@ -105,7 +105,7 @@ def _shapes(op: ins.Instruction) -> _Shapes:
             return {}
         case ins.Attend():
             (_, heads, _), (_, _, dim) = op.queries.shape, op.out.shape
-            shapes: _Shapes = {"slopes": (heads,), "sinks": (heads,), "lse": (_ANY, heads)}
+            shapes: _Shapes = {"slopes": (heads,), "sinks": (heads,), "lse": (_ANY, heads), "ahead": (_ANY,)}
             shapes |= dict.fromkeys(("queries", "mask"), (_ANY, heads, _ANY))
             return shapes | dict.fromkeys(("out", "latent_queries"), (_ANY, heads, dim))
         case ins.SpanAttend():

@@ -59,6 +59,7 @@ def elementwise(op: Elementwise, step: Step) -> Launch:
         factor=None if op.factor is None else view(op.factor),
         term=None if op.term is None else view(op.term),
         scale=float(op.scale),
+        bounds=None if op.bounds is None else tuple(map(float, op.bounds)),
         out=view(op.out),
         FUNCTION=op.function,
         X_STEP=int(op.x.shape[2] == dim),
@@ -148,6 +149,7 @@ def _elementwise_kernel(
     factor: View,
     term: View,
     scale: tl.tensor,
+    bounds: tl.tuple,
     out: View,
     FUNCTION: tl.constexpr,
     X_STEP: tl.constexpr,
@@ -164,7 +166,10 @@ def _elementwise_kernel(
         y *= tl.load(factor.data + token * factor.row + head * factor.head + channel, inside, 0.0)
     if term is not None:
         y += tl.load(term.data + token * term.row + head * term.head + channel, inside, 0.0)
-    tl.store(out.data + token * out.row + head * out.head + channel, y * scale, inside)
+    y *= scale
+    if bounds is not None:
+        y = tl.clamp(y, bounds[0], bounds[1], tl.PropagateNan.ALL)
+    tl.store(out.data + token * out.row + head * out.head + channel, y, inside)
 
 
 @triton.jit
