@@ -13,8 +13,6 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-import httpx
-
 from benchmarks.speculation.__main__ import ask, serving
 from kvfold.cli.text import read_text
 from kvfold.models import load_tokenizer

@@ -119,7 +119,7 @@ def test_the_per_layer_table_counts_in_the_fingerprint_but_not_in_the_weights(tm
 
 def test_a_part_that_is_not_text_is_named(tmp_path):
     text = {"type": "text", "text": "What is this?"}
-    parts = {"image": {"image": "a.png"}, "input_audio": {"type": "input_audio"}, "video": {"type": "video"}}
+    parts = {"input_audio": {"type": "input_audio"}, "video": {"type": "video"}}
     with LLM(save_tiny_model(tmp_path)) as llm:
         assert llm.chat([{"role": "user", "content": [text]}], max_tokens=1).token_ids
         for kind, part in parts.items():

@@ -89,7 +89,7 @@ def test_blocks_that_hold_text_reach_the_prompt(block, expected):
 
 
 @pytest.mark.parametrize(
-    "source", [{"type": "base64", "data": "JVBE"}, {"type": "content", "content": [{"type": "image"}]}]
+    "source", [{"type": "base64", "data": "JVBE"}, {"type": "content", "content": [{"type": "audio"}]}]
 )
 def test_a_document_that_is_not_text_is_refused(source):
     with pytest.raises(ApiError, match="only text"):

@@ -100,13 +100,13 @@ def test_a_body_that_cannot_be_read(body, cause):
     [
         (ResponsesRequest, {"previous_response_id": "resp_1"}, "stores nothing"),
         (ResponsesRequest, {"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
-        (ResponsesRequest, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        (ResponsesRequest, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         (ResponsesRequest, {"input": []}, "empty"),
         (ResponsesRequest, {"tools": [{"type": "function", "name": "f"}] * 2}, "same name"),
         (ResponsesRequest, {"background": True}, "background"),
         (ResponsesRequest, {"tools": [{"type": "local_shell"}]}, "local_shell"),
         (ResponsesRequest, {"tool_choice": {"type": "function", "name": "g"}}, "'g'"),
-        (MessagesRequest, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
+        (MessagesRequest, {"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "only text"),
         (MessagesRequest, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "input_schema"),
         (MessagesRequest, {"tool_choice": {"type": "any"}}, "no tool"),
     ],
@@ -141,7 +141,7 @@ def test_any_value_is_read_or_refused(name, value):
 
 
 @pytest.mark.parametrize("schema", [ChatRequest, ResponsesRequest, MessagesRequest])
-@pytest.mark.parametrize("kind", ["image", "input_audio", "video_url"])
+@pytest.mark.parametrize("kind", ["file", "input_audio", "video_url"])
 def test_a_part_that_is_not_text_is_named(schema, kind):
     messages = [{"role": "user", "content": [{"type": kind}]}]
     with pytest.raises(ApiError, match=f"only text.*{kind}"):

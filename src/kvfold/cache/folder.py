@@ -4,6 +4,7 @@
     kv_dir/<shelf>/<name>.page        one page of one cache group
     kv_dir/<shelf>/<name>.snapshot    one recurrent group's state at the end of a page
     kv_dir/<shelf>/<name>.branch      says that prompts branch at that snapshot
+    kv_dir/<shelf>/<name>.image       what a tower made of one view of an image: float32 [tokens, hidden]
 
 A file's time of modification is its last use. Other processes may add or remove files at any moment. Files that do not
 have these names are never touched.
@@ -22,7 +23,8 @@ from pathlib import Path
 from typing import Any
 
 ABOUT = "about.json"
-PAGE_SUFFIX, SNAPSHOT_SUFFIX, BRANCH_SUFFIX, PARTIAL_SUFFIX = _SUFFIXES = ".page", ".snapshot", ".branch", ".partial"
+_SUFFIXES = ".page", ".snapshot", ".branch", ".image", ".partial"
+PAGE_SUFFIX, SNAPSHOT_SUFFIX, BRANCH_SUFFIX, IMAGE_SUFFIX, PARTIAL_SUFFIX = _SUFFIXES
 SHELF_DIGITS = 32
 
 _SHELF = re.compile(f"[0-9a-f]{{{SHELF_DIGITS}}}")

@@ -22,10 +22,15 @@ class CachedSequence:
     """
 
     def __init__(
-        self, table: PageTable, tokens: Sequence[int], salt: str | None, store: DiskStore | None = None
+        self,
+        table: PageTable,
+        tokens: Sequence[int],
+        salt: str | None,
+        store: DiskStore | None = None,
+        images: Sequence[tuple[int, bytes]] = (),
     ) -> None:
         self.table, self.tokens, self.salt, self.shares = table, tokens, salt, salt is not None
-        self.names = Names(tokens, salt or "")
+        self.names = Names(tokens, salt or "", images)
         self._pool, self._store = table.pool, store
         self._published = 0
         self._started = time.time_ns()
@@ -44,7 +49,9 @@ class CachedSequence:
         """The same sequence with an empty table, for a pool that is being `reset`."""
         if self._snapshots is not None:
             self._snapshots.flush()
-        twin = CachedSequence(PageTable(self._pool, self.table.all_ids), self.tokens, self.salt, self._store)
+        twin = CachedSequence(
+            PageTable(self._pool, self.table.all_ids), self.tokens, self.salt, self._store, self.names.images
+        )
         twin._points.prompt, twin._resent = self._points.prompt, self._resent
         return twin
 

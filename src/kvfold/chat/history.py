@@ -19,7 +19,7 @@ from kvfold.chat.template import RESULT_TAGS, Template
 from kvfold.chat.thinking import thinking_variables
 from kvfold.chat.tool_schemas import shown_tool
 from kvfold.errors import KvfoldError
-from kvfold.models.text.template import tidy_message
+from kvfold.models.text.template import IMAGE_NUMBER, tidy_message
 
 _ROLES = ("system", "user", "assistant", "tool")
 _BLANK = " "  # the content of a turn that only keeps roles alternating; some templates refuse an empty one
@@ -61,6 +61,8 @@ def _tidy(message: Mapping[str, Any], template: Template) -> Json:
 def _fit_content(content: Any, role: str, template: Template) -> Any:
     """A list of text parts, or a tool's result that is data. Some templates write nothing for either."""
     parts: Sequence[Any] = content if isinstance(content, list | tuple) else [None]
+    if any(isinstance(part, Mapping) and IMAGE_NUMBER in part for part in parts):
+        return content
     if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         return content if template.shows_parts(role) else "\n".join(part["text"] for part in parts)
     if role == "tool" and not template.data_results:

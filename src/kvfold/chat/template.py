@@ -13,6 +13,7 @@ from kvfold.chat.parser import ReplyParser
 from kvfold.chat.request import Json, Tool
 from kvfold.errors import KvfoldError
 from kvfold.models.text.sandbox import RunawayTemplateError
+from kvfold.models.text.template import IMAGE_NUMBER
 
 if TYPE_CHECKING:
     from kvfold.models import Tokenizer
@@ -160,6 +161,10 @@ class Template:
         parts = {"role": role, "content": [{"type": "text", "text": "the_part"}], "tool_call_id": "call00001"}
         text = self._render([*chat, parts, *_turns("user") * (role not in ("user", "tool"))])
         return "the_part" in text and "'the_part'" not in text and '"the_part"' not in text
+
+    def shows_images(self, placeholder: str) -> bool:
+        parts = [{"type": "image", IMAGE_NUMBER: 0}, {"type": "text", "text": "the_part"}]
+        return self.shows_parts("user") and self._render([{"role": "user", "content": parts}]).count(placeholder) == 1
 
     def with_parameters(self, schema: Json) -> str:
         """The text of a chat with one tool, or nothing if the template fails on its schema."""

@@ -2,14 +2,15 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache
+from typing import Any
 
 from kvfold.cli.documents import Document, question
 from kvfold.cli.reply import opening
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 _REPLY_TOKENS = 2048  # the room that is kept for a reply with no --max-tokens
 
 
@@ -35,8 +36,8 @@ class Conversation:
 
     def missing(self, documents: Iterable[Document]) -> list[Document]:
         """Those that the chat does not hold yet. A file that has changed since is a new document."""
-        held = {(document.name, document.text) for _, document in self.documents}
-        return [document for document in documents if (document.name, document.text) not in held]
+        held = {replace(document, named=True) for _, document in self.documents}
+        return [document for document in documents if replace(document, named=True) not in held]
 
     def attach(self, documents: Iterable[Document]) -> None:
         """They open the next message, so the turns so far keep their pages."""
@@ -49,7 +50,7 @@ class Conversation:
     def messages(self, asked: str, first: int | None = None) -> Messages:
         """What the model is shown, from turn `first` on. The documents of earlier turns open that one."""
         first = self.dropped if first is None else first
-        messages = opening(self.system)
+        messages: Messages = opening(self.system)
         for index, turn in enumerate([*self.turns[first:], Turn(asked, "")], first):
             documents = (document for before, document in self.documents if max(before, first) == index)
             messages += [question(documents, turn.asked), {"role": "assistant", "content": turn.reply}]

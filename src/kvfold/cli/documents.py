@@ -1,4 +1,4 @@
-"""From what `--file` names to documents: text files and PDFs, alone or found in a folder or by a glob."""
+"""From what `--file` names to documents: text files and PDFs, which a folder or a glob may hold, and images."""
 
 import codecs
 import io
@@ -7,12 +7,15 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from kvfold.cli.terminal import counted, note, shares
 from kvfold.cli.text import MAX_CHARACTERS, STDIN, decode, name_of, opened
 from kvfold.cli.walk import is_glob, walk
 from kvfold.errors import File, KvfoldError
+from kvfold.images import MAX_BYTES, Image, is_image
 from kvfold.paths import short_path
 
 _MOST_WARNINGS = 5
@@ -23,15 +26,21 @@ class Document:
     name: str
     text: str
     named: bool = True  # whether the model is told the name
+    image: Image | None = None  # in place of a text
 
     def for_model(self) -> str:
         return f'<file name="{self.name}">\n{self.text.rstrip()}\n</file>' if self.named else self.text
 
 
-def question(documents: Iterable[Document], text: str) -> dict[str, str]:
+def question(documents: Iterable[Document], text: str) -> dict[str, Any]:
     """A user's message. The documents come first, so that another question about them finds them cached."""
-    parts = *(document.for_model() for document in documents), text
-    return {"role": "user", "content": "\n\n".join(part.rstrip() for part in parts)}
+    parts: list[dict[str, Any]] = []
+    for is_text, run in groupby([*documents, Document("", text, named=False)], lambda each: each.image is None):
+        if is_text:
+            parts.append({"type": "text", "text": "\n\n".join(each.for_model().rstrip() for each in run)})
+        else:
+            parts += [{"type": "image", "image": each.image} for each in run]
+    return {"role": "user", "content": parts if len(parts) > 1 else parts[0]["text"]}
 
 
 def read_documents(sources: Sequence[str]) -> list[Document]:
@@ -66,12 +75,23 @@ def _name(path: Path) -> str:
 
 def _read_one(path: Path) -> Document:
     with opened(path) as stream:
+        if is_image(stream.peek()):
+            return _read_image(path, stream)
         if _is_binary(path, stream):
-            raise KvfoldError(name_of(path), f" is {_binary_kind(path)}, and only UTF-8 text and PDFs can be read")
+            readable = "UTF-8 text, PDF, PNG, JPEG, WebP and GIF"
+            raise KvfoldError(name_of(path), f" is {_binary_kind(path)}, and only {readable} can be read")
         document = _read(path, stream)
     if not document.text.strip():
         raise KvfoldError(name_of(path), " is empty")
     return document
+
+
+def _read_image(path: Path, stream: io.BufferedReader) -> Document:
+    try:
+        (image := Image.of(stream.read(MAX_BYTES + 1))).decode()
+    except KvfoldError as error:
+        raise KvfoldError(name_of(path), ": ", *error.args) from error
+    return Document(_name(path), "", image=image)
 
 
 def _binary_kind(path: Path) -> str:

@@ -42,6 +42,9 @@ def run(
     if raw and thinking != Thinking():
         raise KvfoldError("the flags for thinking need the chat template, which --raw turns off")
     documents = read_documents(files or ())
+    has_images = any(each.image for each in documents)
+    if raw and has_images:
+        raise KvfoldError("an image needs the chat template, which --raw turns off")
     if prompt is None:
         prompt = "" if sys.stdin.isatty() or "-" in (files or ()) else read_text(STDIN, may_be_empty=True)
     if not (documents or prompt if raw else prompt.strip()):
@@ -61,7 +64,7 @@ def run(
             else:
                 chat = Chat(messages=[*opening(system), question(documents, prompt)], **asdict(thinking))
                 stream = start_reply(llm, chat, sampling)
-                if documents and (day := _earlier_day(llm, chat)):
+                if documents and not has_images and (day := _earlier_day(llm, chat)):
                     note(f"[the model's prompt holds the date, so what was cached on {day:%Y-%m-%d} is read again]")
         reply = show(stream, [], markdown=not raw)
         note(closing_line(reply, llm))

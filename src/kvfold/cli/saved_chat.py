@@ -1,10 +1,10 @@
 """A chat as a JSON file. docs/storage.md gives the format."""
 
+import base64
 import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -15,6 +15,7 @@ from kvfold.cli.documents import Document
 from kvfold.cli.reply import opening
 from kvfold.cli.text import read_text
 from kvfold.errors import File, KvfoldError
+from kvfold.images import Image
 
 VERSION = 2
 # The options that decide which pages a chat's are, which of its turns fit, and where its pages may be stored.
@@ -35,7 +36,7 @@ def save_chat(path: Path, conversation: Conversation, options: Mapping[str, Any]
         "options": {name: options[name] for name in OPTIONS if options.get(name) is not None},
         "messages": messages,
         "dropped_turns": conversation.dropped,
-        "documents": [{"turn": turn, **asdict(document)} for turn, document in conversation.documents],
+        "documents": [{"turn": turn, **_fields(document)} for turn, document in conversation.documents],
     }
     data = (json.dumps(fields, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
     target, partial = Path(os.path.realpath(path)), None
@@ -49,6 +50,11 @@ def save_chat(path: Path, conversation: Conversation, options: Mapping[str, Any]
     finally:
         if partial is not None:
             partial.unlink(missing_ok=True)
+
+
+def _fields(document: Document) -> dict[str, Any]:
+    image = {"image": base64.b64encode(document.image.data).decode()} if document.image else {}
+    return {"name": document.name, "text": document.text, "named": document.named, **image}
 
 
 def load_chat(path: Path) -> tuple[Conversation, dict[str, Any]]:
@@ -86,7 +92,10 @@ def _conversation(fields: dict[str, Any]) -> Conversation:
     for index, each in enumerate(_get(fields, "documents", list, [])):
         where = f"documents[{index}]"
         name, text = (_get(each, field, str, where=where) for field in ("name", "text"))
-        documents.append((turn(each, "turn", where), Document(name, text, _get(each, "named", bool, True, where))))
+        image = Image.from_base64(data) if (data := _get(each, "image", str, "", where)) else None
+        documents.append(
+            (turn(each, "turn", where), Document(name, text, _get(each, "named", bool, True, where), image))
+        )
     return Conversation(texts[0] if first else None, turns, documents, turn(fields, "dropped_turns", "it"))
 
 

@@ -22,6 +22,7 @@ from kvfold.engine.device_sampling import DeviceSampler
 from kvfold.engine.drafting.choice import advice, drafts_fit
 from kvfold.engine.drafting.drafter import Drafter, Workspace
 from kvfold.engine.drafting.speculator import Speculator
+from kvfold.engine.image_spans import ImageSpan
 from kvfold.engine.loop import Loop
 from kvfold.engine.options import Options, token_list
 from kvfold.engine.prompts import PromptEncoder
@@ -36,9 +37,12 @@ from kvfold.engine.settings import Settings, default_kv_memory, default_step_tok
 from kvfold.engine.step import Stepper
 from kvfold.engine.text import Detokenizer
 from kvfold.engine.thoughts import ThoughtCloser
+from kvfold.engine.vision import Vision
 from kvfold.errors import ContextLengthError, KvfoldError, Option
 from kvfold.formats.catalog import PAGE
 from kvfold.models import Decoder, Model, Progress, Tokenizer
+from kvfold.models.compute.decoder import Floats
+from kvfold.models.families.towers import LONGEST_SPANS
 
 _Item = TypeVar("_Item")
 
@@ -53,10 +57,11 @@ class Engine:
         settings: Settings,
         *,
         drafters: Sequence[Drafter] = (),
+        vision: Vision | None = None,
         progress: Progress | None = None,
     ) -> None:
         spec, device = model.spec, model.backend.device
-        self.model, self.tokenizer, self.settings = model, tokenizer, settings
+        self.model, self.tokenizer, self.settings, self.vision = model, tokenizer, settings, vision
         self.max_context = settings.max_context or spec.max_context
         self.vocab = sampled_vocab(model, tokenizer)
         own_eos = () if tokenizer is None or tokenizer.eos_id is None else (tokenizer.eos_id,)
@@ -64,12 +69,13 @@ class Engine:
         self._own = {buffer.data_ptr() for buffer in model.buffers()}
 
         budget = settings.step_tokens or default_step_tokens(model)
-        decoder = Decoder(model, budget)
+        spare = LONGEST_SPANS.get(spec.family, 0) if vision else 0
+        decoder = Decoder(model, budget, spare)
         self.kv_memory = settings.kv_memory or default_kv_memory(device)
         self.drafters = () if settings.speculate == "auto" and not drafts_fit(model, self.kv_memory) else drafters
         caches = [spec.cache_groups, *(drafter.groups for drafter in self.drafters)]
         self._groups, *draft_groups = starmap(range, pairwise(accumulate(map(len, caches), initial=0)))
-        open_slots = max_running(budget) * settings.kv.open_pages + budget // PAGE + 1
+        open_slots = max_running(budget) * settings.kv.open_pages + (budget + spare) // PAGE + 1
         held = max((drafter.held_inputs for drafter in self.drafters), default=0)
         groups = [*chain(*caches)]
         self.pool = PagePool(groups, settings.kv, device, limit=self.kv_memory, open_slots=open_slots, held_inputs=held)
@@ -83,7 +89,8 @@ class Engine:
         self._counts = counts = Counts()
         self.scheduler = Scheduler(self.pool, budget, counts)
         speculator = Speculator(self.drafters, counts) if self.drafters else None
-        self._loop = Loop(self.scheduler, Stepper(decoder, sampler, counts), speculator, counts, progress)
+        stepper = Stepper(decoder, sampler, counts, partial(_image_rows, vision, self._store))
+        self._loop = Loop(self.scheduler, stepper, speculator, counts, progress)
 
     @property
     def usable_context(self) -> int:
@@ -103,7 +110,7 @@ class Engine:
 
     @cached_property
     def chats(self) -> Chats:
-        return Chats(self.encoder, self.eos_ids, self.vocab, self.model.opening)
+        return Chats(self.encoder, self.eos_ids, self.vocab, self.model.opening, self.vision)
 
     def keep_share_of_memory(self, share: float) -> None:
         """Lower `kv_memory`, for an engine on the CPU that has not yet run and is one of several on its machine."""
@@ -139,13 +146,16 @@ class Engine:
         elif checked.stop:
             raise KvfoldError(Option("stop"), " strings need a tokenizer, and this model has none")
         salt = checked.cache_salt if self.settings.prefix_cache else None
+        images = prompt.images if isinstance(prompt, ChatPrompt) else None
+        digests = [(span.start, span.digest) for span in images.spans] if images else ()
         return Request(
             tokens=tokens,
             prompt_tokens=len(tokens),
             max_length=max_length,
             messages=prompt.messages if isinstance(prompt, ChatPrompt) else (),
+            images=images,
             listener=listener,
-            cache=CachedSequence(PageTable(self.pool, self._groups), tokens, salt, self._store),
+            cache=CachedSequence(PageTable(self.pool, self._groups), tokens, salt, self._store, digests),
             sampling=Sampling(checked, sample, tokens, self.vocab),
             scoring=Scoring(range(0 if checked.prompt_logprobs is None else len(tokens) - 1)),
             rules=TokenRules(eos_ids, constraint, closer),
@@ -201,18 +211,20 @@ class Engine:
         store = self._store
         return store is not None and page >= 0 and any(names.page(page, group) in store for group in self._groups)
 
-    def stream_logits(self, token_ids: Sequence[int], start: int = 0) -> Generator[Tensor, None, None]:
+    def stream_logits(self, prompt: Sequence[int] | ChatPrompt, start: int = 0) -> Generator[Tensor, None, None]:
         """float32 [at most 64, vocab] on the host, in order, for the positions from `start` on."""
         events: deque[Tensor | Chunk | Exception] = deque()
-        request = self.request(token_ids, {"max_tokens": 0}, listener=events.append)
-        request.scoring = Scoring(range(start, len(token_ids)), lambda logits: events.append(host_copy(logits)))
+        request = self.request(prompt, {"max_tokens": 0}, listener=events.append)
+        request.scoring = Scoring(range(start, request.prompt_tokens), lambda logits: events.append(host_copy(logits)))
         return (event for event in self.follow([request], events) if isinstance(event, Tensor))
 
     def stats(self) -> Stats:
         # A 4-bit copy shares some of the model's buffers, and those count once.
         drafting = (buffer for each in self.drafters for buffer in each.buffers() if buffer.data_ptr() not in self._own)
         return Stats(
-            weight_bytes=self.model.weight_bytes + sum(buffer.nbytes for buffer in drafting),
+            weight_bytes=self.model.weight_bytes
+            + sum(buffer.nbytes for buffer in drafting)
+            + (self.vision.weight_bytes if self.vision else 0),
             kv_bytes=self.pool.used_bytes,
             kv_active_bytes=self.pool.held_bytes,
             kv_memory=self.kv_memory,
@@ -280,3 +292,8 @@ class Engine:
         store = DiskStore(settings.kv_dir, identity, settings.label, settings.kv_dir_size)
         self.pool.on_evict = store.rescue
         return store
+
+
+def _image_rows(vision: Vision | None, store: DiskStore | None, request: Request, span: ImageSpan) -> Floats:
+    assert vision is not None
+    return vision.rows(span, request.cache.names.image(span.digest), store)

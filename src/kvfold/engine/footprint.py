@@ -1,11 +1,14 @@
 """The memory that an engine will take, worked out before its model is loaded."""
 
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass
 
 from kvfold.cache.group import Group, StateGroup
 from kvfold.engine.drafting.drafter import MAX_DRAFT
 from kvfold.engine.encoding import DECODER_KV
+from kvfold.engine.vision import KEPT_BYTES
+from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import kv_format
 from kvfold.formats.weight_format import WEIGHT_FORMATS, weight_format
 from kvfold.models import ModelFiles, open_files, read_spec, weight_bytes
@@ -14,6 +17,8 @@ from kvfold.models.compute.entries import TableEntry
 from kvfold.models.files.encoder import plan_encoder
 from kvfold.models.files.loader import DEFAULT_WEIGHTS
 from kvfold.models.files.sizes import own_sizes
+from kvfold.models.files.tower import TowerPlan
+from kvfold.models.multimodal import text_config
 
 _BYTES_A_TOKEN = 1500  # of the vocabulary: in the tokenizer, the grammars' copy of it and a step's logits
 _BUFFERS = 8  # a step's buffers and the drafters that nobody named take up to this part of the weights' size
@@ -36,6 +41,9 @@ class Footprint:
                 return cls(_encoder_bytes(plan.spec, weights), (), plan.spec.max_context, kv)
         spec, size = read_spec(files), _weights(files, weights)
         fixed = size + size // _BUFFERS + _BYTES_A_TOKEN * spec.vocab
+        with suppress(KvfoldError):  # then only its images fail
+            if (tower := files.tower()) is not None:
+                fixed += TowerPlan(tower, text_config(files.config()), weights).nbytes + KEPT_BYTES
         if speculate == "self":
             fixed += weight_bytes(spec, "int4")
         if draft_model is not None:

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Never, Self, Unpack, overload
 
 import numpy as np
@@ -21,6 +22,7 @@ from kvfold.engine.options import ChatOptions, GenerateOptions, whole_number
 from kvfold.engine.request import Event, Listener
 from kvfold.engine.results import Chunk, Completion, Stats
 from kvfold.engine.settings import Settings
+from kvfold.engine.vision import Vision
 from kvfold.errors import KvfoldError, Option
 from kvfold.formats.weight_format import weight_format
 from kvfold.kernels import get_backend
@@ -89,7 +91,10 @@ class LLM:
             settings = replace(settings, max_context=max_context)
         loaded = load_model(files, backend=backend, weights=weights, progress=progress, max_context=max_context)
         drafters = choose_drafters(speculate, draft_model, files, loaded, self.tokenizer, progress)
-        self._engine: Engine | None = Engine(loaded, self.tokenizer, settings, drafters=drafters, progress=progress)
+        vision = Vision(partial(open_files, settings.label, revision), loaded, weights)
+        self._engine: Engine | None = Engine(
+            loaded, self.tokenizer, settings, drafters=drafters, vision=vision, progress=progress
+        )
         self.max_context, self.weights, self.kv = self._engine.max_context, loaded.weights, kv
 
     @property

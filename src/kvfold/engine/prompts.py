@@ -34,6 +34,10 @@ class PromptEncoder:
             self._refuse_hopeless("".join(text for each in messages if isinstance(text := each.get("content"), str)))
             ids = self.tokenizer.encode_chat(messages, tools, **chat.variables)
             return ids[:-1] if chat.continued else ids
+        return self.tokenizer.encode_masked(self.rendered(chat, own_tags))
+
+    def rendered(self, chat: Chat, own_tags: Collection[str]) -> Rendered:
+        messages, tools = chat.messages, [tool.shown for tool in chat.tools] or None
         variables = {**chat.variables, "add_generation_prompt": False} if chat.continued else chat.variables
 
         def render(changed: int | None, content: str) -> Rendered:
@@ -54,7 +58,7 @@ class PromptEncoder:
         if isinstance(asked, str) and asked.strip() not in rendered.text and _SIGN not in render(last, _SIGN).text:
             raise KvfoldError("the model's chat template leaves out the user's last message, so it cannot be used")
         self._refuse_hopeless(rendered.text)
-        return self.tokenizer.encode_masked(rendered)
+        return rendered
 
     def _refuse_hopeless(self, text: str) -> None:
         """Count a long text slice by slice, until it either cannot fit or is cheap enough to tokenize whole.

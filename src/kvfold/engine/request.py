@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kvfold.cache.prefix import CachedSequence
+from kvfold.engine.image_spans import ImageSpans
 from kvfold.engine.reply import Reply
 from kvfold.engine.results import Chunk, TokenLogprob
 from kvfold.engine.rules import TokenRules
@@ -34,6 +35,7 @@ class Request:
     prompt_tokens: int
     max_length: int  # of `tokens`
     messages: Sequence[Mapping[str, Any]]  # that the prompt was made from, for a drafter with another template
+    images: ImageSpans | None = None
     cache: CachedSequence
     draft_cache: CachedSequence | None = None  # a draft model's pages and state
     scoring: Scoring
@@ -55,6 +57,14 @@ class Request:
         """Pages that may come from the cache: those before the first position whose logits are wanted."""
         return (self.scoring.positions.start if self.scoring.positions else len(self.tokens) - 1) // PAGE
 
+    def step_sizes(self, count: int) -> tuple[int, int]:
+        """The nearest counts of its backlog that one step can take, up to `count` and from it on."""
+        if self.images is None or count <= 0:
+            return max(count, 0), max(count, 0)
+        done = self.cache.table.length
+        before, after = self.images.stops(done + count)
+        return max(before - done, 0), after - done
+
     def add(self, token: int, logprob: TokenLogprob | None) -> None:
         """Add a token to the reply, which may finish it."""
         self.tokens.append(token)
@@ -75,6 +85,11 @@ class Work:
     count: int  # tokens of its backlog
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after its last, to be checked
     accepted: int = 0  # of those guesses, once the step has run
+
+    @property
+    def positions(self) -> range:
+        end = self.request.cache.table.length
+        return range(end - self.count - len(self.draft), end)
 
 
 @dataclass(slots=True)

@@ -46,7 +46,8 @@ class Scheduler:
                 continue
             if request is oldest:
                 reserved = 0
-            if count := self._fit(request, min(backlog, budget - reserved), may_wait=bool(step)):
+            _, count = request.step_sizes(min(backlog, budget - reserved))  # one image may take it over the budget
+            if count := self._fit(request, count, may_wait=bool(step)):
                 request.cache.table.extend(count)
                 step.append(Work(request, count))
                 budget -= count
@@ -129,8 +130,8 @@ class Scheduler:
         if table.state is not None and (over := (table.length + count) % PAGE) < count < request.backlog:
             count -= over  # a state that is stopped at a page boundary can be kept, if the request is cancelled
         while not table.fits(count):
-            if count > PAGE - table.length % PAGE:
-                count -= (table.length + count - 1) % PAGE + 1  # a page less needs one f16 copy less
+            if fewer := request.step_sizes(count - (table.length + count - 1) % PAGE - 1)[0]:
+                count = fewer  # a page less needs one f16 copy less
             elif drafting := [other for other in self.running if other.draft_cache is not None]:
                 drafting[-1].release_draft()
             elif may_wait and request.backlog > 1:

@@ -1,21 +1,28 @@
 """One step: the forward pass over scheduled work, and the tokens that come of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from kvfold.cache.table import plan
+from kvfold.engine.image_spans import ImageSpan
 from kvfold.engine.request import Counts, Request, Work
 from kvfold.engine.sampling import NO_TOKEN, Draw, Sampler
 from kvfold.errors import KvfoldError
 from kvfold.models import Decoder
+from kvfold.models.compute.decoder import Floats, ImageRows
 
 SCORED_ROWS = 64  # a prompt's logits are made this many rows at a time, never as context x vocabulary
 _NO_TOKEN = "no token can come next: logit_bias or the grammar rules out all of them, or the model's output is NaN"
 
 
+ImageReader = Callable[[Request, ImageSpan], Floats]
+
+
 class Stepper:
-    def __init__(self, decoder: Decoder, sampler: Sampler, counts: Counts) -> None:
+    def __init__(self, decoder: Decoder, sampler: Sampler, counts: Counts, image_rows: ImageReader) -> None:
+        self._image_rows = image_rows
         self._decoder, self._sampler, self._counts = decoder, sampler, counts
         self.updating: Request | None = None  # an interruption may have left this request half changed
 
@@ -35,7 +42,13 @@ class Stepper:
             work.request.cache.prepare()
         tables = [work.request.cache.table for work in step]
         counts, certain = [work.count + len(work.draft) for work in step], [len(work.request.tokens) for work in step]
-        self._decoder.forward(tokens, positions, plan(tables, counts, certain))
+        batches, seeing = plan(tables, counts, certain), [work.request.images for work in step if work.request.images]
+        if not seeing:
+            self._decoder.forward(tokens, positions, batches)
+        elif images := list(self._images(step)):
+            self._decoder.forward_images(tokens, _turned(step), batches, images, seeing[0].sight)
+        else:
+            self._decoder.forward(tokens, _turned(step), batches)
 
         row = 0
         rows: list[int] = []
@@ -57,6 +70,16 @@ class Stepper:
 
         for work, length in zip(step, certain, strict=True):
             work.request.cache.commit(length + work.accepted)
+
+    def _images(self, step: Sequence[Work]) -> Iterator[ImageRows]:
+        row = 0
+        for work in step:
+            tokens, images = work.positions, work.request.images
+            for span, own in images.within(tokens.start, tokens.stop) if images else ():
+                inside = np.arange(own.start, own.stop) - span.start
+                places = np.stack([*np.divmod(inside, span.columns), span.end - span.start - 1 - inside])
+                yield ImageRows(row + own.start - tokens.start, self._image_rows(work.request, span)[inside], places)
+            row += len(tokens)
 
     def _score(self, request: Request, origin: int, end: int) -> None:
         """Use the wanted logits of a prompt's positions before `end`. Position p is row `origin + p` of this step."""
@@ -114,3 +137,12 @@ class Stepper:
         request.add(token, logprob)
         self.updating = None
         self._counts.generated_tokens += 1
+
+
+def _turned(step: Sequence[Work]) -> list[int]:
+    """The positions that RoPE turns by, which an image may make smaller than those in the cache."""
+    positions: list[int] = []
+    for work in step:
+        own, images = work.positions, work.request.images
+        positions += own if images is None else images.positions(own.start, own.stop).tolist()
+    return positions

@@ -11,13 +11,15 @@ WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
 }
 _QUANTIZATION = ("quantization_config", "quantization", "bigdl_transformers_low_bit")
-_TEXT_MODEL = re.compile(r"model\.language_model\.|language_model\.model\.")
+_TEXT_MODEL = re.compile(r"model\.(language|text)_model\.|language_model\.model\.")
 _HEAD = re.compile(r"(?:model\.(?:language_model\.)?)?(mtp\..+)")
 
 

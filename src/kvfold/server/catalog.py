@@ -125,6 +125,8 @@ class Catalog:
             if encoder is None:
                 spec: ModelSpec | EncoderSpec = read_spec(files)
                 context, abilities = min(spec.max_context, given.get("max_context") or 2**31), _abilities(tokenizer)
+                with suppress(KvfoldError):
+                    abilities += ("vision",) * (files.tower() is not None)
             else:
                 spec, given = encoder.spec, given if self._options.single else {}
                 context = load_reader(files, encoder, given.get("max_context")).max_length

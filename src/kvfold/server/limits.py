@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -10,7 +11,8 @@ from starlette.requests import Request
 from kvfold.server.errors import ApiError
 from kvfold.server.json_text import mend_surrogates
 
-MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 32 << 20
+MAX_TEXT_BYTES = 8 << 20  # of a body, apart from its images
 MAX_BODY_SECONDS = 60
 MAX_DEPTH = 64
 MAX_SCHEMA_BYTES = 1 << 20  # all of a request's schemas together
@@ -23,6 +25,8 @@ MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_SALT_CHARACTERS = 1024
+
+_IMAGE = re.compile(rb"(?:iVBORw0KGg|\\?/9j\\?/|R0lGOD|UklGR)[\w+/\\]*+")  # each format's start, in base64
 
 
 async def read_body(request: Request) -> bytes:
@@ -43,6 +47,12 @@ async def read_body(request: Request) -> bytes:
 
 def parse_object(data: bytes, what: str) -> dict[str, Any]:
     """A JSON object of bounded depth, with no NaN in it. A lone surrogate becomes U+FFFD."""
+    if (
+        len(data) > MAX_TEXT_BYTES
+        and len(data) - sum(each.end() - each.start() for each in _IMAGE.finditer(data)) > MAX_TEXT_BYTES
+    ):
+        message = f"{what} is larger than {MAX_TEXT_BYTES} bytes, apart from its images"
+        raise ApiError(message, status=413, code="request_too_large")
     try:
         value = from_json(mend_surrogates(data.removeprefix(codecs.BOM_UTF8)), allow_inf_nan=False)
     except ValueError as error:

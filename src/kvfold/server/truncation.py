@@ -15,6 +15,7 @@ from kvfold.chat.request import Chat
 from kvfold.errors import ContextLengthError
 
 REPLY_SHARE = 8  # this part of the context is kept for the reply, or `max_tokens` if that is less
+_IMAGE_SIZE = 2000  # the characters that an image counts as, in choosing among the cuts that fit
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -83,4 +84,5 @@ def _lasting(cuts: Sequence[int], messages: Messages) -> int:
 def _size(message: Mapping[str, Any]) -> int:
     """In characters. Past thoughts don't count, since most templates leave them out."""
     calls = sum(len(str(call["function"])) for call in message.get("tool_calls") or ())
-    return len(message["role"]) + len(message["content"]) + calls
+    parts = [{"text": content}] if isinstance(content := message["content"], str) else content
+    return len(message["role"]) + sum(len(part["text"]) if "text" in part else _IMAGE_SIZE for part in parts) + calls

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +15,18 @@ from kvfold.kernels.batch import AnyBatch, Batch
 from kvfold.kernels.instructions import Attend
 from kvfold.models.compute.matrix import Unpacked
 from kvfold.models.compute.model import Model
+from kvfold.models.compute.recorder import Sight
 
 Ints = Sequence[int] | NDArray[np.integer[Any]]
 Floats = NDArray[np.float32]
+
+
+class ImageRows(NamedTuple):
+    """A run of a step's rows that comes from an image."""
+
+    first: int
+    embeddings: Floats
+    places: NDArray[np.int64]  # [3, rows], as `Recorder.image_buffers` has them
 
 
 class Decoder:
@@ -26,9 +35,11 @@ class Decoder:
     Ask for them before the cache changes again: the model's tail may read the step's pages.
     """
 
-    def __init__(self, model: Model, max_rows: int) -> None:
-        self.model, self.max_rows = model, max_rows
-        spec, r = model.spec, model.recorder(max_rows)
+    def __init__(self, model: Model, max_rows: int, spare_rows: int = 0) -> None:
+        """`spare_rows` more are for a step that has to reach the end of an image."""
+        self.model, self.max_rows, self._capacity = model, max_rows, max_rows + spare_rows
+        spec, r = model.spec, model.recorder(self._capacity)
+        self._recorder, self._seeing = r, dict[Sight, tuple[Program, Program]]()
         embedding, self._body = spec.record_embedding(r), spec.record_body(r)
         self._step = model.backend.compile([*embedding, *self._body])
         self._ids, self._positions, self._residual = Input(r.ids), Input(r.positions), spec.residual(r)
@@ -42,13 +53,30 @@ class Decoder:
     def forward(self, token_ids: Ints, positions: Ints, batches: Sequence[AnyBatch]) -> None:
         """Run tokens through the layers, adding them to the cache. `batches` has one batch for each cache group."""
         self._begin(len(token_ids), positions, batches)
-        low, high, vocab = min(token_ids), max(token_ids), self.model.spec.vocab
-        if low < 0 or high >= vocab:
-            raise KvfoldError(f"token id {low if low < 0 else high} is outside the vocabulary of {vocab:,}")
-        self._ids.write(token_ids)
-        for table, rows in self._lookups:
-            look_up(table, token_ids, rows)
+        self._take(token_ids)
         self._step(self._rows, batches)
+
+    def forward_images(
+        self, token_ids: Ints, positions: Ints, batches: Sequence[AnyBatch], images: Sequence[ImageRows], sight: Sight
+    ) -> None:
+        """As `forward`, which gives the same bits for the rows of text. To a layer's table, an image is padding."""
+        if sight not in self._seeing:
+            spec, r, backend = self.model.spec, self._recorder.seeing(sight), self.model.backend
+            tokens = backend.compile(spec.record_tokens(r))
+            self._seeing[sight] = tokens, backend.compile([*spec.record_layer_inputs(r), *spec.record_body(r)])
+        self._begin(len(token_ids), positions, batches)
+        ids, places = np.array(token_ids), np.zeros((3, self._rows), np.int64)
+        for first, embeddings, own in images:
+            ids[first : first + len(embeddings)] = self.model.config.get("pad_token_id") or 0
+            places[:, first : first + len(embeddings)] = own
+        self._take(ids.tolist())
+        for buffer, values in zip(self._recorder.image_buffers(), places, strict=True):
+            Input(buffer).write(values)
+        embed, rest = self._seeing[sight]
+        embed(self._rows)
+        for first, embeddings, _ in images:
+            to_device(self._residual[first:], embeddings)
+        rest(self._rows, batches)
 
     def forward_embeddings(
         self, embeddings: Tensor, positions: Ints, batches: Sequence[AnyBatch], layer_inputs: Tensor | None = None
@@ -88,12 +116,20 @@ class Decoder:
         return self.model.backend.compile(self._body)
 
     def _begin(self, rows: int, positions: Ints, batches: Sequence[AnyBatch]) -> None:
-        if not 0 < rows == len(positions) <= self.max_rows:
+        if not 0 < rows == len(positions) <= self._capacity:
             raise KvfoldError(
                 f"a step takes 1 to {self.max_rows} tokens, each with a position, not {rows} and {len(positions)}"
             )
         self._rows, self._batches, self._sampled = rows, batches, ()
         self._positions.write(positions)
+
+    def _take(self, token_ids: Ints) -> None:
+        low, high, vocab = min(token_ids), max(token_ids), self.model.spec.vocab
+        if low < 0 or high >= vocab:
+            raise KvfoldError(f"token id {low if low < 0 else high} is outside the vocabulary of {vocab:,}")
+        self._ids.write(token_ids)
+        for table, rows in self._lookups:
+            look_up(table, token_ids, rows)
 
     def _select(self, rows: Ints) -> "_Head":
         if len(rows) > self._head.capacity:  # on a GPU, logits for all of `max_rows` would take real memory
@@ -106,6 +142,14 @@ class Decoder:
 def on_host(buffer: Tensor, rows: int) -> Floats:
     """A buffer's first rows. On the CPU they are a view."""
     return buffer.numpy()[:rows] if buffer.is_cpu else buffer[:rows].cpu().numpy()
+
+
+def to_device(buffer: Tensor, rows: Floats) -> None:
+    """Fill a buffer's first rows."""
+    if buffer.is_cpu:
+        buffer.numpy()[: len(rows)] = rows
+    else:
+        buffer[: len(rows)] = torch.from_numpy(np.ascontiguousarray(rows))
 
 
 def look_up(table: Unpacked, token_ids: Ints, out: Tensor) -> None:

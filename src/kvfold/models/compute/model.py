@@ -77,7 +77,7 @@ class Model(Weights):
             table.format for entry in self.tables if isinstance(table := self.tensors[entry.name], StoredMatrix)
         ]
         description = f"{self.spec!r} {formats} {self.backend.arithmetic}"
-        tables = (_contents(self.table(entry)) for entry in self.tables)
+        tables = (contents(self.table(entry)) for entry in self.tables)
         return fingerprint(description, chain(self.buffers(), *tables), self.stamps)
 
     def buffers(self) -> Iterator[Tensor]:
@@ -103,7 +103,7 @@ class Model(Weights):
         return Recorder(self, rows, self.spec.stated_context)
 
 
-def _contents(table: Unpacked) -> Iterator[Tensor]:
+def contents(table: Unpacked) -> Iterator[Tensor]:
     if isinstance(table, Tensor):
         yield table
     else:

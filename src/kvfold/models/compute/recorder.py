@@ -33,6 +33,15 @@ class RmsNorm:
     scale: float = 1.0  # multiplies the gain
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sight:
+    """How a text model treats the rows of an image, beyond taking them in place of embeddings."""
+
+    both_ways: Literal["everywhere", "in windows"] | None = None  # the layers in which they see each other
+    # How many of RoPE's pairs also turn by a row's place in its image: of each three, the second by y, the third by x.
+    axis_pairs: tuple[int, int] | None = None
+
+
 class Gain(NamedTuple):
     """An `RmsNorm`, ready to apply."""
 
@@ -97,12 +106,28 @@ class Recorder:
         self.places: dict[int, Place] = {}  # by layer
         self.lookups: list[tuple[Unpacked, Tensor]] = []  # tables on the host, and the buffers that their rows go in
         self.layer = 0
+        self.sight = Sight()
         self.angles: dict[Rope, ins.Angles] = {}
         self._prefix = ""
         self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         self._instructions: list[ins.Instruction] = []
         self.ids = self.buffer("ids", dtype=torch.int32)
         self.positions = self.buffer("positions", dtype=torch.int32)
+
+    def seeing(self, sight: Sight) -> "Recorder":
+        """A fresh one over the same buffers, for steps that hold rows of images."""
+        twin = Recorder(self.store, self._rows, self._max_context)
+        twin._buffers, twin.ids, twin.positions, twin.sight = self._buffers, self.ids, self.positions, sight
+        return twin
+
+    def image_buffers(self) -> list[Tensor]:
+        """For each row: its y and its x in its image, and how many rows of that follow it. They are 0 for text."""
+        return [self.buffer(name, dtype=torch.int32) for name in ("image y", "image x", "image rest")]
+
+    def ahead(self, window: int | None) -> Tensor | None:
+        """For an `Attend`."""
+        wanted = self.sight.both_ways == "everywhere" or (self.sight.both_ways and window is not None)
+        return self.image_buffers()[2] if wanted else None
 
     @contextmanager
     def inside(self, layer: int, prefix: str) -> Iterator[None]:
@@ -192,6 +217,16 @@ class Recorder:
             self.add(self.angles[rope])
         angles = self.angles[rope]
         self.add(ins.Rope(x=x[..., : rope.dim], cos=angles.cos, sin=angles.sin, interleaved=rope.interleaved))
+        for axis, count in enumerate(self.sight.axis_pairs or (), 1):  # for text, these turn by exactly nothing
+            cos, sin = (self.buffer(f"{name} of an axis", rope.dim // 2) for name in ("cos", "sin"))
+            frequencies = torch.zeros_like(angles.frequencies)
+            frequencies[axis : 3 * count : 3] = angles.frequencies[axis : 3 * count : 3]
+            self.add(
+                ins.Angles(
+                    positions=self.image_buffers()[axis - 1], frequencies=frequencies, gain=1.0, cos=cos, sin=sin
+                ),
+                ins.Rope(x=x[..., : rope.dim], cos=cos, sin=sin, interleaved=rope.interleaved),
+            )
 
     def linear(
         self,

@@ -54,11 +54,17 @@ class ModelSpec:
     saved_weights: str | None = None  # the format of a converted model
 
     def record_embedding(self, r: Recorder) -> list[ins.Instruction]:
-        """`r.ids` -> the residual stream."""
+        """`r.ids` -> the residual stream and any layers' inputs."""
+        return [*self.record_tokens(r), *self.record_layer_inputs(r)]
+
+    def record_tokens(self, r: Recorder) -> list[ins.Instruction]:
         (table,) = r.weights(MatrixEntry(f"{EMBEDDING}.weight", ((self.vocab, Role.SENSITIVE),), self.hidden))
         r.add(ins.Embed(table=table, ids=r.ids, out=self.residual(r)))
         if self.embedding_scale != 1:
             r.elementwise(self.residual(r), self.residual(r), scale=self.embedding_scale)
+        return r.take()
+
+    def record_layer_inputs(self, r: Recorder) -> list[ins.Instruction]:
         if self.layer_inputs is not None:
             self.layer_inputs.prepare(r, self.residual(r))
         return r.take()

@@ -2,6 +2,7 @@
 
 import mmap
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -51,6 +52,10 @@ def head_files(entry: Path) -> list[Path]:
 def read_head(entry: Path) -> dict[str, Tensor]:
     shards = map(_read_file, head_files(entry))
     return {short: shard[name] for shard in shards for name, short in head_names(shard).items()}
+
+
+def read_files(files: Iterable[Path]) -> dict[str, Tensor]:
+    return {name: tensor for file in files for name, tensor in _read_file(file).items()}
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

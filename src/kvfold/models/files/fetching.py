@@ -1,6 +1,7 @@
 """Getting all of a model's files ahead of its use."""
 
 import re
+from contextlib import suppress
 
 from kvfold.errors import KvfoldError
 from kvfold.models.files.encoder import plan_encoder
@@ -16,6 +17,8 @@ def fetch(source: str, revision: str | None = None, progress: Progress | None = 
     plan_encoder(files)
     files.tokenizer_files()
     files.paths()
+    with suppress(KvfoldError):  # a fault in it is for the first image to show
+        files.tower()
     return files
 
 

@@ -13,8 +13,9 @@ from kvfold.models.compute.pooling import Pooling
 from kvfold.models.config import Config, read_json
 from kvfold.models.families import parse_assistant
 from kvfold.models.families.encoders import ENCODERS
+from kvfold.models.families.towers import TOWERS
 from kvfold.models.files.adapter import merge_adapter, read_adapter_config
-from kvfold.models.files.checkpoint import checkpoint_files, read_checkpoint, read_head
+from kvfold.models.files.checkpoint import checkpoint_files, read_checkpoint, read_files, read_head
 from kvfold.models.files.container import read_container
 from kvfold.models.files.converted import saved_format
 from kvfold.models.files.quantized import Scheme, import_tensors, read_scheme
@@ -25,8 +26,11 @@ from kvfold.models.files.source import (
     TOKENIZER_FILES,
     VOCABULARY_FILES,
     ModelFolder,
+    other_shards,
+    shard_set,
 )
 from kvfold.models.files.spec import parse_spec
+from kvfold.models.files.tower_names import TowerFiles, renamed
 from kvfold.models.multimodal import head_names, text_config
 from kvfold.models.progress import Progress
 from kvfold.models.storage.mapped import Watch
@@ -82,6 +86,20 @@ class FolderFiles:
         spec = parse_assistant(self.config()) or parse_spec(self.config())
         tensors = import_tensors(self._scheme, read_checkpoint(self._entry), spec)
         return tensors if self._adapter is None else merge_adapter(self._adapter, tensors, spec)
+
+    def tower(self) -> TowerFiles | None:
+        config, folder = self.config(), self._folder
+        if str(config.get("model_type")) not in TOWERS or not config.get("vision_config") or self._saved is not None:
+            return None
+        names = other_shards(self._entry) if self._entry.suffix == ".json" else shard_set(self._entry.name)
+        files = [folder.fetch_first(name) or folder.path / name for name in names]
+        tensors, watch = renamed(read_files(files)), Watch(files)
+        if not tensors:
+            return None
+        alone, joint = (folder.fetch_first(f"{name}_config.json") for name in ("preprocessor", "processor"))
+        processor = Config(read_json(joint) if joint else {}).section("image_processor").fields
+        processor = processor or (read_json(alone) if alone else {})
+        return TowerFiles(config=config, processor=processor, tensors=tensors, is_gguf=False, watch=watch)
 
     def head_tensors(self, spec: HeadSpec) -> Mapping[str, Named]:
         if self._saved is not None:

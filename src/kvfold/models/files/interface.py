@@ -8,6 +8,7 @@ from kvfold.kernels.backend import Backend
 from kvfold.models.compute.head_spec import HeadSpec
 from kvfold.models.compute.matrix import Named
 from kvfold.models.compute.pooling import Pooling
+from kvfold.models.files.tower_names import TowerFiles
 from kvfold.models.storage.mapped import Watch
 
 
@@ -38,6 +39,9 @@ class ModelFiles(Protocol):
 
     def tensors(self, backend: Backend | None) -> Mapping[str, Named]:
         """By checkpoint name. They stay in their mapped files, but a converted model's are packed for any `backend`."""
+
+    def tower(self) -> TowerFiles | None:
+        """What reads images for the model, if it has that."""
 
     def head_tensors(self, spec: HeadSpec) -> Mapping[str, Named]:
         """Those of the model's own draft head, if it has one. A fault in them does not affect `tensors`."""

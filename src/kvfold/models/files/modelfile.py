@@ -21,6 +21,7 @@ class Modelfile:
     name: str
     template: str = ""  # in Go's language
     renderer: str = ""  # the part of Ollama that writes the prompt, in place of a template
+    projector: Path | None = None  # the GGUF of its vision tower, if that has one of its own
     defaults: Mapping[str, Any] = field(default_factory=dict)  # "system", "messages" and "parameters"
 
     def chat_template(self, config: Mapping[str, Any], own: str | None, bos: str | None) -> str | None:

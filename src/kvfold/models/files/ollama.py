@@ -77,7 +77,10 @@ def modelfile(manifest: Path) -> Modelfile:
     }
     config = read("config", json.loads)
     renderer = str(config.get("renderer") or "") if isinstance(config, dict) else ""
-    return Modelfile(name=_name(manifest), template=read("template") or "", renderer=renderer, defaults=defaults)
+    projector = _blob(manifest, layers["projector"]) if "projector" in layers else None
+    return Modelfile(
+        name=_name(manifest), template=read("template") or "", renderer=renderer, projector=projector, defaults=defaults
+    )
 
 
 def stated_size(manifest: Path) -> int:

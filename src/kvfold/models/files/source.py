@@ -64,6 +64,12 @@ def shard_map(index: Path, *, head: bool = False) -> dict[str, str]:
     return {name: shards[name] for name in (drafting if head else text_names(shards)) if head or name not in drafting}
 
 
+def other_shards(index: Path) -> list[str]:
+    """The files that hold the tensors of neither the text model nor its draft head."""
+    known = shard_map(index) | shard_map(index, head=True)
+    return sorted({file for name, file in read_json(index)["weight_map"].items() if name not in known})
+
+
 def shard_set(name: str) -> list[str]:
     """The names of all the shards that are numbered as this one is. Any other file is a set by itself."""
     if not (shard := _SHARD.fullmatch(name)):

@@ -8,9 +8,10 @@ that spells none gets exactly the tokens that its rendered text has.
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvfold.errors import KvfoldError
 from kvfold.models.text.vocabulary import Vocabulary, in_the_middle
@@ -22,9 +23,22 @@ _TAG = re.compile(r"<[^<>\[\s\0]+>|\[[^<\[\]\s\0]+\]")
 _STAND_INS = (range(0x3400, 0x4DB6), range(0xA000, 0xA48D), range(0xAC00, 0xD7A4), range(0x4E00, 0x9FA6))
 
 
-class Rendered(NamedTuple):
+@dataclass(frozen=True)
+class Rendered:
     text: str
     masked: str  # the same, with stand-ins
+
+    @staticmethod
+    def joined(parts: Sequence["Rendered"]) -> "Rendered":
+        return Rendered("".join(part.text for part in parts), "".join(part.masked for part in parts))
+
+    def split(self, mark: str) -> list["Rendered"]:
+        """At each `mark` that the template wrote."""
+        parts, start = [], 0
+        for masked in self.masked.split(mark):
+            parts.append(Rendered(self.text[start : start + len(masked)], masked))
+            start += len(masked) + len(mark)
+        return parts
 
 
 class ControlTokens:
@@ -72,7 +86,7 @@ class ControlTokens:
 
     def encode(self, rendered: Rendered, encode: Callable[[str], list[int]]) -> list[int]:
         """`encode` is for the text between the control tokens that came from the input."""
-        text, masked = rendered
+        text, masked = rendered.text, rendered.masked
         quoted = [match for match in self._control.finditer(text) if masked[match.start()] != match[0][0]]
         ends = [*(match.start() for match in quoted), len(text)]
         ids = encode(text[: ends[0]])

@@ -10,6 +10,7 @@ from kvfold.models.config import Config, parse_json
 from kvfold.models.text.sandbox import run_template
 
 Message = Mapping[str, Any]
+IMAGE_NUMBER = "kvfold_image"  # in the part that holds an image's place
 _MEDIA = [form.format(kind) for kind in ("image", "audio", "video") for form in ("{}", "{}_url", "input_{}")]
 
 
@@ -40,8 +41,21 @@ def check_messages(messages: Sequence[Message]) -> None:
             raise KvfoldError(f"message {index} must be a dict with a 'role', not {message!r:.80}")
         # A multimodal model's template would write a placeholder, with nothing behind it.
         for part in content if isinstance(content := message.get("content"), list | tuple) else ():
-            if isinstance(part, Mapping) and (kind := part.get("type") or next(iter(part), None)) in _MEDIA:
-                raise KvfoldError(f"message {index} has a part of type {kind!r}: kvfold reads only text")
+            if (kind := part_kind(part)) in _MEDIA and IMAGE_NUMBER not in part:
+                raise KvfoldError(f"message {index} has a part of type {kind!r}: kvfold reads only text and images")
+
+
+def part_kind(part: object) -> object:
+    return part.get("type") or next(iter(part), None) if isinstance(part, Mapping) else None
+
+
+def in_parts(data: Mapping[str, Any]) -> dict[str, Any]:
+    """With each message's text as a list of one part."""
+
+    def listed(content: object) -> object:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    return {**data, "messages": [{**each, "content": listed(each.get("content", ""))} for each in data["messages"]]}
 
 
 def template_data(messages: Sequence[Message], variables: Mapping[str, Any]) -> dict[str, Any]:

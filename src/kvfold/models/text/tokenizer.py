@@ -1,6 +1,7 @@
 """A model's tokenizer and its chat format."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from kvfold.errors import KvfoldError
 from kvfold.models.text.control import ControlTokens, Rendered
 from kvfold.models.text.sandbox import literal_text
-from kvfold.models.text.template import Message, check_messages, render, template_data
+from kvfold.models.text.template import Message, check_messages, in_parts, render, template_data
 from kvfold.models.text.vocabulary import TokenBytes, Vocabulary, in_the_middle
 
 Tools = Sequence[Mapping[str, Any]] | None
@@ -85,7 +86,7 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Message], tools: Tools = None, **variables: Any) -> str:
         """The template's text, ending with the prompt for a reply unless `add_generation_prompt` is false."""
-        return render(self._template(tools), self._named, None, _data(messages, tools, variables))
+        return self._render(self._template(tools), None, _data(messages, tools, variables))
 
     def render_masked(
         self,
@@ -97,7 +98,7 @@ class Tokenizer:
         now: datetime | None = None,
     ) -> Rendered:
         """As `render_chat`, for `encode_masked`. `own_tags` are control tokens that the assistant may have written."""
-        run = partial(render, self._template(tools), self._named, now)
+        run = partial(self._render, self._template(tools), now)
         return self._controls.render(_data(messages, tools, variables), run, own_tags)
 
     def encode_masked(self, rendered: Rendered) -> list[int]:
@@ -116,6 +117,18 @@ class Tokenizer:
         roles = (self._vocabulary.token_bytes(id).decode(errors="ignore") for id in (self._role_ids or {}).values())
         listed = [*self._control_tokens, *(role for role in roles if len(role) > 1)]
         return ControlTokens(self._vocabulary, "\0".join(map(literal_text, self.templates.values())), listed)
+
+    def _render(self, template: str, now: datetime | None, data: Mapping[str, Any]) -> str:
+        return render(template, self._named, now, in_parts(data) if self._needs_parts else data)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """SmolVLM's template writes nothing for a message that is a string."""
+        template, data = self.chat_template or "", _data([{"role": "user", "content": "the_text"}], None, {})
+        with suppress(KvfoldError):
+            shows = ("the_text" in render(template, self._named, None, each) for each in (data, in_parts(data)))
+            return "type" in template and not next(shows) and next(shows)
+        return False
 
     def _template(self, tools: Tools) -> str:
         template = self.templates.get("tool_use", self.chat_template) if tools else self.chat_template

@@ -7,11 +7,14 @@ unset.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
 from kvfold.chat.request import Chat, Json, Tool
+from kvfold.errors import KvfoldError
+from kvfold.images import Image
 from kvfold.server import limits
 from kvfold.server.errors import ApiError, Failure
 from kvfold.server.json_text import encode, mend_surrogates
@@ -35,14 +38,46 @@ def joined_text(content: Any, kinds: Sequence[str] = ("text",)) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in (*kinds, "refusal"):
-            raise ValueError(f"only text parts are supported, not {kind!r:.40}")
+            raise ValueError(f"a part of type {kind!r:.40} is not supported here")
         if not isinstance(text := part.get(field := kind if kind in ("refusal", "encrypted_content") else "text"), str):
             raise ValueError(f"a {kind} part needs a string in {field!r}")
         texts.append(text)
     return "\n".join(texts)
 
 
-Text = Annotated[str, BeforeValidator(lambda content: joined_text(content))]
+def image_part(data: object) -> Json:
+    """From base64. Whatever else a client may send, no path or URL gets past this."""
+    if not isinstance(data, str):
+        raise ValueError("an image must be given as base64 data")
+    try:
+        return {"type": "image", "image": Image.from_base64(data)}
+    except KvfoldError as error:
+        raise ValueError(str(error)) from None
+
+
+def content_of(parts: Iterable[str | Json]) -> str | list[Json]:
+    """Texts and images. Neighbouring texts are joined, and with no image that is all."""
+    content: list[Json] = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        listed: list[Any] = list(run)
+        content += [{"type": "text", "text": "\n".join(listed)}] if is_text else listed
+    return content if any("image" in part for part in content) else "".join(part["text"] for part in content)
+
+
+def text_and_images(content: Any, kinds: Sequence[str] = ("text",), image: str = "image_url") -> str | list[Json]:
+    """The content of one of OpenAI's messages."""
+
+    def read(part: Any) -> Any:
+        if not isinstance(part, dict) or part.get("type") != image:
+            return joined_text([part], kinds)
+        return image_part(url.get("url") if isinstance(url := part.get("image_url"), dict) else url)
+
+    if not isinstance(content, str | list):
+        raise ValueError("must be a string or a list of parts")
+    return content if isinstance(content, str) else content_of(map(read, content))
+
+
+Content = Annotated[Any, PlainValidator(lambda content: text_and_images(content))]
 Budget = Annotated[int, Field(ge=0, lt=2**63)]  # of a thought, in tokens
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Stops = Annotated[

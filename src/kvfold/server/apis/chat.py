@@ -8,7 +8,7 @@ from kvfold.chat.events import Added, Item, ItemKind, Opened, added_text, whole_
 from kvfold.chat.request import Chat, Json
 from kvfold.server import limits
 from kvfold.server.apis import base
-from kvfold.server.apis.base import Body, Budget, Text, ToolName, checked, event, first_given, function_tool
+from kvfold.server.apis.base import Body, Budget, Content, ToolName, checked, event, first_given, function_tool
 from kvfold.server.apis.choices import ChoicesAnswer, ChoicesRequest, token_text
 from kvfold.server.errors import ApiError
 from kvfold.server.options import ServerOptions
@@ -30,7 +30,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Content = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Annotated[str | None, BeforeValidator(lambda value: value if isinstance(value, str) else None)] = None
@@ -41,7 +41,11 @@ class Message(Body):
     def plain(self) -> Json:
         calls = [base.call_message(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True, exclude={"tool_calls"}) | {"role": role, "tool_calls": calls}
+        return self.model_dump(exclude_none=True, exclude={"tool_calls", "content"}) | {
+            "role": role,
+            "content": self.content,
+            "tool_calls": calls,
+        }
 
 
 class Function(Body):

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from kvfold.chat.request import Json
 from kvfold.server.apis import base
 from kvfold.server.apis.base import Body
+from kvfold.server.errors import ApiError
 
 # Claude Code's instructions start with a line for Anthropic's billing, which changes with each request. A proxy may
 # have joined the next block to it with no line break, so the line ends with its last `name=value;` if it has any.
@@ -16,16 +17,16 @@ _BILLING = re.compile(
     r"^[ \t]*x-anthropic-billing-header(?::(?:[ \t]*\w+=[^;\s]*;?)+[ \t]*|[^\r\n]*)[\r\n]*",
     re.IGNORECASE | re.MULTILINE,
 )
-_TEXTS = ("text", "document", "search_result", "tool_reference")
+_TEXTS = ("text", "image", "document", "search_result", "tool_reference")
 
 
 def _blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _textual(kind: Any) -> Any:
-    if isinstance(kind, str) and any(word in kind for word in ("image", "audio", "video")):
-        raise ValueError(f"only text is supported, not {kind!r:.80}")
+def _supported(kind: Any) -> Any:
+    if isinstance(kind, str) and any(word in kind for word in ("audio", "video")):
+        raise ValueError(f"only text and images are supported, not {kind!r:.80}")
     return kind
 
 
@@ -46,17 +47,30 @@ class Source(Body):
 
 
 class TextBlock(Body):
-    """A block that the model reads as text. These are the ones that can be inside another."""
+    """A block that the model reads. These are the ones that can be inside another."""
 
-    type: Annotated[Literal["text", "document", "search_result", "tool_reference"], BeforeValidator(_textual)]
+    type: Annotated[
+        Literal["text", "image", "document", "search_result", "tool_reference"], BeforeValidator(_supported)
+    ]
     text: str = ""
     title: str = ""
     context: str = ""
     source: Annotated[Source | None, BeforeValidator(_source)] = None
     content: _Inner = Field(default_factory=list)
     tool_name: str = ""
+    image: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_image(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("type") != "image":
+            return fields
+        source = fields.get("source")
+        return {"type": "image", "image": base.image_part(source.get("data") if isinstance(source, dict) else None)}
 
     def as_text(self) -> str:
+        if self.type == "image":
+            raise ApiError("an image can be only in a user's message or a tool's result")
         if self.type == "text":
             return self.text
         if self.type == "tool_reference":
@@ -79,6 +93,7 @@ class Content(TextBlock):
     type: Annotated[  # type: ignore[assignment]
         Literal[
             "text",
+            "image",
             "document",
             "search_result",
             "tool_reference",
@@ -87,7 +102,7 @@ class Content(TextBlock):
             "tool_use",
             "tool_result",
         ],
-        BeforeValidator(_textual),
+        BeforeValidator(_supported),
     ]
     thinking: str = ""
     id: str | None = None
@@ -106,13 +121,23 @@ class Message(Body):
         blocks = self.content
         results = [block for block in blocks if block.type == "tool_result"]
         for block in results:
-            text = ("Error: " if block.is_error else "") + text_of(block.content)
-            yield {"role": "tool", "content": text, "tool_call_id": block.tool_use_id}
+            result = content_of(block.content)
+            if block.is_error:
+                result = (
+                    f"Error: {result}" if isinstance(result, str) else [{"type": "text", "text": "Error:"}, *result]
+                )
+            yield {"role": "tool", "content": result, "tool_call_id": block.tool_use_id}
         calls = [base.call_message(each.id, each.name, each.input) for each in blocks if each.type == "tool_use"]
         thought = "\n".join(block.thinking for block in blocks if block.thinking) or None
-        text = instructions_of(blocks) if self.role == "system" else text_of(blocks)
+        text = instructions_of(blocks) if self.role == "system" else content_of(blocks)
         if text or calls or not results:
             yield {"role": self.role, "content": text, "reasoning_content": thought, "tool_calls": calls}
+
+
+def content_of(blocks: Iterable[TextBlock]) -> str | list[Json]:
+    return base.content_of(
+        each.image if each.type == "image" else each.as_text() for each in blocks if each.type in _TEXTS
+    )
 
 
 def text_of(blocks: Iterable[TextBlock]) -> str:

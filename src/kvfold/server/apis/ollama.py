@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, PrivateAttr
 
 from kvfold import ollama_options
 from kvfold.chat.events import Item, added_text, closed_items, whole_calls, whole_text
@@ -32,13 +32,11 @@ def _schema(format: Any) -> Any:
     return {"": None, "json": {"type": "object"}}[format] if isinstance(format, str) else format
 
 
-def _no_images(images: list[Any]) -> list[Any]:
-    if images:
-        raise ValueError("kvfold reads only text")
-    return images
+def _with_images(images: list[Json], text: str) -> str | list[Json]:
+    return base.content_of([*images, text] if text else images)
 
 
-Images = Annotated[list[Any], AfterValidator(_no_images)]
+Images = Annotated[list[Annotated[Any, PlainValidator(base.image_part)]], Field(fail_fast=True)]
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -55,7 +53,7 @@ class Message(Body):
         calls = [base.call_message(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         others = {"reasoning_content": self.thinking, "name": self.tool_name, "tool_call_id": self.tool_call_id}
         given = {field: value for field, value in others.items() if value}
-        return {"role": self.role, "content": self.content, "tool_calls": calls} | given
+        return {"role": self.role, "content": _with_images(self.images, self.content), "tool_calls": calls} | given
 
 
 class OllamaRequest(ApiRequest):
@@ -143,12 +141,13 @@ class OllamaGenerateRequest(OllamaRequest):
         return [*turns, {"role": "user", "content": self.prompt}]
 
     def _prompt(self, server: ServerOptions) -> Prompt | None:
-        if not (self.prompt or self.suffix):
+        if not (self.prompt or self.suffix or self.images):
             return None
         if self.is_chat:
-            return base.checked(self._chat(self.turns(), server))
-        if self.format is not None or (self.context and not self.suffix):
-            raise ApiError("format and context need the chat template, which raw, template and suffix turn off")
+            asked = {"role": "user", "content": _with_images(self.images, self.prompt)}
+            return base.checked(self._chat([*self.turns()[:-1], asked], server))
+        if self.format is not None or self.images or (self.context and not self.suffix):
+            raise ApiError("format, images and context need the chat template, which raw, template and suffix turn off")
         return Infill(self.prompt, self.suffix) if self.suffix else self.prompt
 
 

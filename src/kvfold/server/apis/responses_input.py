@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from kvfold.chat.request import Json
 from kvfold.server.apis import base
@@ -16,6 +16,7 @@ _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_t
 STATELESS = "this server stores nothing, so send the whole conversation in `input`"
 
 Text = Annotated[str, BeforeValidator(lambda content: base.joined_text(content, _TEXT_PARTS))]
+Content = Annotated[Any, PlainValidator(lambda content: base.text_and_images(content, _TEXT_PARTS, "input_image"))]
 
 
 def _stateless(kind: Any) -> Any:
@@ -68,14 +69,14 @@ class Item(Body):
         BeforeValidator(_stateless),
     ] = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Text = ""
+    content: Content = ""
     summary: Text = ""
     call_id: str | None = None
     namespace: str = ""
     name: str = ""
     arguments: Any = None
     input: str = ""
-    output: Text = ""
+    output: Content = ""
     author: str = ""
     recipient: str = ""
     tools: Annotated[ToolUpdate | None, BeforeValidator(_tool_update)] = None
@@ -87,7 +88,7 @@ class Item(Body):
         arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments
         return base.call_message(self.call_id, name, arguments)
 
-    def result(self) -> str:
+    def result(self) -> Any:
         if self.type != "tool_search_output":
             return self.output
         found = flat(entry.definition for entry in (self.tools.add if self.tools else ()) if entry.definition)
@@ -106,6 +107,8 @@ def conversation(instructions: str, items: Iterable[Item]) -> list[Json]:
         return messages[-1]
 
     for index, item in enumerate(items):
+        if not isinstance(item.content, str) and (item.type, item.role) != ("message", "user"):
+            raise ApiError("an image can be only in a user's message or a tool's result", param=f"input[{index}]")
         if item.type == "reasoning":
             if thought := item.content or item.summary:
                 reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought

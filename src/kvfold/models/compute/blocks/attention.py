@@ -68,6 +68,7 @@ class Attention:
                 layer=layer,
                 group=group,
                 window=self.window,
+                ahead=r.ahead(self.window),
                 slopes=alibi_slopes(self.heads).to(x.device) if self.alibi else None,
                 sinks=None if self.sinks is None else r.floats(self.sinks, self.heads),
             )

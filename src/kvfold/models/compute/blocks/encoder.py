@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.kernels import instructions as ins
@@ -21,9 +23,31 @@ class LayerNorm:
     module: str
     eps: float
 
-    def record(self, r: Recorder, x: Tensor) -> None:
+    def record(self, r: Recorder, x: Tensor, out: Tensor | None = None) -> None:
+        """In place, without `out`."""
         gain, bias = (r.floats(f"{self.module}.{part}", x.shape[1]) for part in ("weight", "bias"))
-        r.add(ins.Norm(x=x[:, None], gain=gain, bias=bias, eps=self.eps, out=x[:, None]))
+        r.add(ins.Norm(x=x[:, None], gain=gain, bias=bias, eps=self.eps, out=(x if out is None else out)[:, None]))
+
+
+@dataclass(frozen=True)
+class AxialRope:
+    """Half of a head's pairs turn by a patch's y, and half by its x. Whoever runs the program fills in the angles."""
+
+    dim: int
+    theta: float
+    by_halves: bool = False  # each half of a head turns as a head of its own, and x comes first
+
+    def buffers(self, r: Recorder) -> list[Tensor]:
+        return [r.buffer(f"axial {name}", self.dim // 2) for name in ("cos", "sin")]
+
+    def turns(self, ys: NDArray[np.int64], xs: NDArray[np.int64]) -> list[NDArray[np.float32]]:
+        frequencies = self.theta ** -(np.arange(self.dim // 4) / (self.dim // 4))
+        angles = np.hstack([np.outer(axis, frequencies) for axis in ((xs, ys) if self.by_halves else (ys, xs))])
+        return [function(angles).astype(np.float32) for function in (np.cos, np.sin)]
+
+    def record(self, r: Recorder, x: Tensor) -> None:
+        parts = (each.chunk(1 + self.by_halves, dim=-1) for each in (x, *self.buffers(r)))
+        r.add(*(ins.Rope(x=channels, cos=cos, sin=sin) for channels, cos, sin in zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +57,16 @@ class SpanAttention:
     qkv: tuple[str, ...]  # or one module that holds all three
     out: str
     bias: bool
-    rope: Rope | None = None
+    rope: Rope | AxialRope | None = None
 
     def record(self, r: Recorder, x: Tensor, norm: Gain | None, out: Tensor, mode: Mode) -> None:
         hidden, heads, dim = x.shape[1], self.heads, self.head_dim
         qkv, attended = r.buffer("qkv", 3 * heads, dim), r.buffer("attended", heads, dim)
         parts = [(heads * dim, role) for role in (Role.BULK, Role.KEY, Role.SENSITIVE)]
         r.linear(x, r.projections(self.qkv, hidden, parts, bias=self.bias), qkv, norm=norm)
-        if self.rope is not None:
+        if isinstance(self.rope, AxialRope):
+            self.rope.record(r, qkv[:, : 2 * heads])
+        elif self.rope is not None:
             r.rotate(qkv[:, : 2 * heads], self.rope)
         queries, keys, values = qkv.chunk(3, dim=1)
         r.add(ins.SpanAttend(queries=queries, keys=keys, values=values, out=attended, spans=spans(r), scale=dim**-0.5))
@@ -58,4 +84,4 @@ class UngatedMlp:
         hidden, inner = x.shape[1], r.buffer("inner", self.width)
         up = r.projection(self.up, hidden, (self.width, Role.BULK), bias=True)
         r.linear(x, [up], inner, norm=norm, function=self.function)
-        r.linear(inner, [r.projection(self.down, self.width, (hidden, Role.BULK), bias=True)], out, mode)
+        r.linear(inner, [r.projection(self.down, self.width, (out.shape[1], Role.BULK), bias=True)], out, mode)

@@ -26,10 +26,12 @@ from kvfold.models.files.gguf.header import Contents, read_set
 from kvfold.models.files.gguf.keys import Fields, Keys, common_fields
 from kvfold.models.files.gguf.names import parts_of
 from kvfold.models.files.gguf.ollama_layout import as_llama_cpp
+from kvfold.models.files.gguf.projector import find_tower
 from kvfold.models.files.gguf.tensors import checkpoint_tensors
 from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.modelfile import Modelfile
 from kvfold.models.files.spec import parse_spec
+from kvfold.models.files.tower_names import TowerFiles
 from kvfold.models.storage.mapped import Watch
 from kvfold.models.text.gguf import stop_ids, tokenizer_files
 from kvfold.models.text.gguf_encoders import encoder_tokenizer_files
@@ -72,6 +74,10 @@ class _Files:
 
     def paths(self) -> list[Path]:
         return self._contents.paths
+
+    def tower(self) -> TowerFiles | None:
+        projector = self._modelfile.projector if self._modelfile else None
+        return find_tower(self.paths()[0], self._metadata, projector)
 
     def watch(self) -> Watch:
         return self._watch
