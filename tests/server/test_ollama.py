@@ -219,6 +219,7 @@ def test_every_route_gives_the_encoders_own_vectors(client, server, home, name):
         found = server.client.embeddings.create(model=name, input=texts, dimensions=8, **format)
         assert np.array_equal(np.float32([each.embedding for each in found.data]), short)
     assert found.usage.prompt_tokens == reply.prompt_eval_count > len(texts)
+    assert len(client.embed("embedder", [""]).embeddings) == 1
     assert client.show(name).capabilities == ["embedding"]
     assert client.embed(name, keep_alive=0).embeddings == []
     assert f"{name}:latest" not in [each.model for each in client.ps().models]

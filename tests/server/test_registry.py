@@ -6,22 +6,28 @@ import random
 import shutil
 import weakref
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 from huggingface_hub import constants
 
 from kvfold import LLM
+from kvfold.engine.encoding import EncoderEngine
 from kvfold.engine.footprint import Footprint
 from kvfold.models import open_files
 from kvfold.models.files import ollama
 from kvfold.server import inbox
+from kvfold.server.budget import fit_together
+from kvfold.server.catalog import Catalog
 from kvfold.server.errors import Failure
+from kvfold.server.loading import Loader
 from kvfold.server.options import RegistryOptions
 from kvfold.server.registry import Registry
-from kvfold.server.service import Delta, Job
+from kvfold.server.service import Delta, Encoding, Job
+from tests.encoders.tiny import save_encoder
 from tests.engine.helpers import bit_exact, ids
 from tests.models.gguf.writing import save_tiny_gguf
-from tests.models.stores import pulled
+from tests.models.stores import pulled, write
 from tests.models.test_source import REPO, hub  # noqa: F401
 from tests.server.process import PATIENCE
 from tests.tiny_models import save_tiny_model
@@ -103,6 +109,44 @@ def test_an_unloaded_model_is_freed_and_its_prefixes_come_back(serve):
 
     gc.collect()
     serve(test)
+
+
+def test_an_encoder_is_freed_before_the_next_model_loads(serve, models, tmp_path, monkeypatch):
+    save_encoder(folder := tmp_path / "encoder")
+    load, alive = Loader.load, []
+
+    def watched(*arguments):
+        alive.append(sum(type(each) is EncoderEngine for each in gc.get_objects()))
+        return load(*arguments)
+
+    async def test(registry):
+        await events(registry, Job(["ships"], {}, False, model="e", encoding=Encoding()))
+        await events(registry, job("a"))
+        assert (await loaded(registry), alive[1]) == (["a"], alive[0])
+
+    gc.collect()
+    monkeypatch.setattr(Loader, "load", watched)
+    serve(test, models=models | {"e": str(folder)}, memory="9MB")
+
+
+def test_two_models_of_long_context_can_run_at_once(models):
+    options = RegistryOptions(models=models, memory="20MB")
+    footprint = Footprint.of(open_files(models["a"]), weights=None, kv="int8", speculate=None, draft_model=None)
+    plan = Loader(options, Catalog(options)).plan("a", replace(footprint, max_context=10**6))
+    assert fit_together([plan.claim] * 2, 20e6)
+    assert plan.context > 16_384
+
+
+def test_a_gguf_answers_to_each_name_that_pulls_it(serve, tmp_path):
+    repo = tmp_path / "cache/models--me--tiny"
+    write(repo / "refs/main", b"c" * 40)
+    write(repo / "snapshots" / ("c" * 40) / "tiny-UD-Q4_K_XL.gguf", save_tiny_gguf(tmp_path / "tiny.gguf").read_bytes())
+
+    async def test(registry):
+        for name in ("hf.co/me/tiny:Q4_K_XL", "huggingface.co/me/tiny:UD-Q4_K_XL", "me/tiny:tiny-UD-Q4_K_XL.gguf"):
+            assert (await registry.model(name)).name == "me/tiny:UD-Q4_K_XL"
+
+    serve(test, all=True)
 
 
 def test_keep_alive(serve):

@@ -1,3 +1,4 @@
+import base64
 import json
 import shutil
 import struct
@@ -8,17 +9,22 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from kvfold import LLM, KvfoldError
 from kvfold.chat.request import Chat
+from kvfold.kernels import get_backend
+from kvfold.models import open_files
 from kvfold.models.files import ollama
+from kvfold.models.files.gguf.projector import find_tower
+from kvfold.models.files.tower import TowerPlan
 from kvfold.models.files.tower_names import renamed
-from tests.engine.helpers import bit_exact
+from tests.engine.helpers import bit_exact, finish, submit
 from tests.models.gguf.writing import save_tiny_gguf, write
 from tests.models.stores import pulled
 from tests.tiny_models import CHAT_TEMPLATE, TEXT, save_tiny_model
-from tests.vision.tiny import CASES, asking, picture
+from tests.vision.tiny import CASES, MARKERS, asking, picture
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`past_key_values` is deprecated")
 
@@ -124,10 +130,6 @@ def test_a_tools_image_comes_in_a_turn_after_its_result(seeing):
 
 
 def test_every_way_to_give_an_image(seeing, tmp_path):
-    import base64
-
-    from PIL import Image
-
     (path := tmp_path / "a.png").write_bytes(FIRST)
     url = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(FIRST).decode()}"}}
     llm, chats = (
@@ -154,6 +156,20 @@ def test_what_is_wrong_with_an_image_is_named(seeing, messages, cause):
         exact(seeing("qwen3_5")[0]).chat(messages)
 
 
+def test_a_fault_in_the_tower_fails_only_the_request_with_the_image(seeing, monkeypatch):
+    llm = exact(seeing("qwen3_5")[0])
+    monkeypatch.setattr(TowerPlan, "load", lambda *_: 1 / 0)
+    (_, text), (_, image) = (submit(llm, prompt_of(llm, each), max_tokens=4) for each in (asking("Hi"), asking(FIRST)))
+    finish(llm)
+    assert (len(text[-1].completion.token_ids), type(image[-1])) == (4, ZeroDivisionError)
+
+
+def test_a_large_gemma_4_from_a_gguf_attends_both_ways(seeing):
+    files = open_files(seeing("gemma4")[0]).tower()
+    configs = ({"hidden_size": 64, "hidden_size_per_layer_input": width} for width in (0, 8))
+    assert [TowerPlan(files, each, None).spec.sight.both_ways for each in configs] == ["in windows", None]
+
+
 def test_a_model_with_no_tower_says_so(tmp_path):
     with pytest.raises(KvfoldError, match="reads only text"):
         exact(save_tiny_model(tmp_path)).chat(asking(FIRST))
@@ -173,7 +189,7 @@ def as_gguf(folder, case):
     keys = {"embedding_length": 32, "attention.head_count": 2, "block_count": 2, "patch_size": 4, "projection_dim": 64}
     processor = json.loads((folder / "preprocessor_config.json").read_text())
     keys |= {"projector.scale_factor": 2, "image_mean": processor["image_mean"], "image_std": processor["image_std"]}
-    return keys | ({"preproc_image_size": 144} if case == "smolvlm" else {}), tensors
+    return keys | ({"preproc_image_size": 148, "image_size": 74} if case == "smolvlm" else {}), tensors
 
 
 @pytest.mark.parametrize(
@@ -187,12 +203,8 @@ def as_gguf(folder, case):
 )
 @pytest.mark.parametrize("inside", [False, True], ids=["mmproj", "ollama"])
 def test_a_ggufs_tower_computes_what_its_checkpoints_does(seeing, tmp_path, case, architecture, kind, inside):
-    from kvfold.kernels import get_backend
-    from kvfold.models import open_files
-    from kvfold.models.files.gguf.projector import find_tower
-    from kvfold.models.files.tower import TowerPlan
-
     folder, metadata = seeing(case)[0], {"general.architecture": architecture, f"{architecture}.embedding_length": 64}
+    metadata["tokenizer.ggml.tokens"] = MARKERS
     keys, tensors = as_gguf(folder, case)
     if case == "gemma4":  # a GGUF's has the usual 280 tokens
         tensors["v.position_embd.weight"] = np.pad(tensors["v.position_embd.weight"], [(0, 0), (0, 600), (0, 0)])
@@ -215,7 +227,9 @@ def test_a_ggufs_tower_computes_what_its_checkpoints_does(seeing, tmp_path, case
 def test_a_gguf_finds_its_own_projector(seeing, tmp_path, monkeypatch):
     keys, tensors = as_gguf(seeing("smolvlm")[0], "smolvlm")
     stated = {f"clip.vision.{key}": value for key, value in keys.items()} | {"clip.projector_type": "idefics3"}
-    path = save_tiny_gguf(tmp_path / "model.gguf", gguf.GGMLQuantizationType.Q8_0, metadata={"general.name": "Mine"})
+    tokens = open_files(save_tiny_gguf(tmp_path / "model.gguf"))._metadata["tokenizer.ggml.tokens"]
+    metadata = {"general.name": "Mine", "tokenizer.ggml.tokens": [*tokens[:-1], MARKERS[1]]}
+    path = save_tiny_gguf(tmp_path / "model.gguf", gguf.GGMLQuantizationType.Q8_0, metadata=metadata)
     for name in ("Other", "Third"):
         write(tmp_path / f"mmproj-{name}.gguf", "clip", stated | {"general.name": name}, tensors)
     with pytest.raises(KvfoldError, match=r"any of mmproj-Other\.gguf, mmproj-Third\.gguf could be"):

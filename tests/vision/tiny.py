@@ -34,9 +34,9 @@ HALVES = {"image_mean": [0.5, 0.4, 0.6], "image_std": [0.5, 0.6, 0.4]}
 # the template writes for an image.
 CASES = {
     "smolvlm": (
-        ("idefics3", {"vision_config": SQUARE, "scale_factor": 2}),
+        ("idefics3", {"vision_config": SQUARE | {"image_size": 74}, "scale_factor": 2}),
         ("llama", {}),
-        ("Idefics3", HALVES | {"size": {"longest_edge": 144}, "max_image_size": {"longest_edge": 72}}),
+        ("Idefics3", HALVES | {"size": {"longest_edge": 148}, "max_image_size": {"longest_edge": 74}}),
         ("<image>", "<image>"),
     ),
     "gemma3": (

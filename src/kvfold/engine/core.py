@@ -98,6 +98,11 @@ class Engine:
         return min(self.max_context, self._capacity + 1)  # a reply's last token is never computed
 
     @property
+    def longest_prompt(self) -> int:
+        """For a request that makes no reply."""
+        return min(self.max_context, self._capacity)
+
+    @property
     def encoder(self) -> PromptEncoder:
         if self.tokenizer is None:
             raise KvfoldError("this model has no tokenizer, so it takes only token ids")

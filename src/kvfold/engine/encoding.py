@@ -60,7 +60,7 @@ class EncoderEngine:
             loaded = load_model(files, backend=backend, weights=weights, progress=progress, needs_head=False)
             settings = Settings.check(label="", kv=DECODER_KV, kv_memory=kv_memory, prefix_cache=False)
             self.decoder = Engine(loaded, None, settings)
-            self._reader.max_length = min(self.max_context, self.decoder.usable_context)
+            self._reader.max_length = min(self.max_context, self.decoder.longest_prompt)
         self.weights = loaded.weights
 
     @property

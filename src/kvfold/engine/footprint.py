@@ -30,6 +30,7 @@ class Footprint:
     groups: tuple[Group, ...]
     max_context: int
     kv: str
+    encodes: bool
 
     @classmethod
     def of(
@@ -38,7 +39,7 @@ class Footprint:
         if (plan := plan_encoder(files)) is not None:
             kv, speculate, draft_model = DECODER_KV, None, None
             if isinstance(plan.spec, EncoderSpec):
-                return cls(_encoder_bytes(plan.spec, weights), (), plan.spec.max_context, kv)
+                return cls(_encoder_bytes(plan.spec, weights), (), plan.spec.max_context, kv, encodes=True)
         spec, size = read_spec(files), _weights(files, weights)
         fixed = size + size // _BUFFERS + _BYTES_A_TOKEN * spec.vocab
         with suppress(KvfoldError):  # then only its images fail
@@ -48,7 +49,7 @@ class Footprint:
             fixed += weight_bytes(spec, "int4")
         if draft_model is not None:
             fixed += sum(path.stat().st_size for path in open_files(draft_model).paths())
-        return cls(fixed, spec.cache_groups, spec.max_context, kv)
+        return cls(fixed, spec.cache_groups, spec.max_context, kv, encodes=plan is not None)
 
     def cache(self, tokens: int) -> int:
         """The least `kv_memory` that is sure to hold a sequence."""

@@ -91,7 +91,7 @@ class LLM:
             settings = replace(settings, max_context=max_context)
         loaded = load_model(files, backend=backend, weights=weights, progress=progress, max_context=max_context)
         drafters = choose_drafters(speculate, draft_model, files, loaded, self.tokenizer, progress)
-        vision = Vision(partial(open_files, settings.label, revision), loaded, weights)
+        vision = Vision(partial(open_files, settings.label, revision, progress), loaded, weights)
         self._engine: Engine | None = Engine(
             loaded, self.tokenizer, settings, drafters=drafters, vision=vision, progress=progress
         )

@@ -206,14 +206,15 @@ class Loop:
     def _recover(self, error: Exception | None) -> None:
         """Repair the engine after a turn that stopped at an unknown point.
 
-        An error ends the requests that were running. Without one, as after Ctrl-C, which is meant for the interrupted
-        caller alone, they go back to the queue, and carry on from their named pages with the same results.
+        An error ends the request that is at fault, or else all that were running. Any others, as after Ctrl-C, which is
+        meant for its caller alone, go back to the queue, and carry on from their named pages with the same results.
         """
         running, half_changed = self._scheduler.running.copy(), self._stepper.updating
-        self._stepper.updating, self._prefill = None, 0
+        failed = running if self._stepper.at_fault is None else [self._stepper.at_fault]
+        self._stepper.updating, self._stepper.at_fault, self._prefill = None, None, 0
         self._scheduler.reset()
         if error is not None:
-            for request in running or self._scheduler.waiting.copy():
+            for request in failed or self._scheduler.waiting.copy():
                 request.error = error
                 self._deliver(request)
         if half_changed is not None:

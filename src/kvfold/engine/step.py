@@ -25,6 +25,7 @@ class Stepper:
         self._image_rows = image_rows
         self._decoder, self._sampler, self._counts = decoder, sampler, counts
         self.updating: Request | None = None  # an interruption may have left this request half changed
+        self.at_fault: Request | None = None  # an error now is this request's alone
 
     def run(self, step: Sequence[Work]) -> None:
         """Compute the work, and give each of its requests the new tokens, or an error.
@@ -78,7 +79,9 @@ class Stepper:
             for span, own in images.within(tokens.start, tokens.stop) if images else ():
                 inside = np.arange(own.start, own.stop) - span.start
                 places = np.stack([*np.divmod(inside, span.columns), span.end - span.start - 1 - inside])
-                yield ImageRows(row + own.start - tokens.start, self._image_rows(work.request, span)[inside], places)
+                self.at_fault = work.request
+                embeddings, self.at_fault = self._image_rows(work.request, span), None
+                yield ImageRows(row + own.start - tokens.start, embeddings[inside], places)
             row += len(tokens)
 
     def _score(self, request: Request, origin: int, end: int) -> None:

@@ -21,7 +21,8 @@ from kvfold.models.compute.encoder_spec import EncoderSpec
 from kvfold.models.files import ollama
 from kvfold.models.files.encoder import load_reader, plan_encoder
 from kvfold.models.files.generation import MODELFILE
-from kvfold.models.files.hub import offline
+from kvfold.models.files.gguf.names import tag_of
+from kvfold.models.files.hub import offline, without_host
 from kvfold.models.files.installed import OLLAMA, check_runs, installed_models
 from kvfold.models.files.loader import DEFAULT_WEIGHTS
 from kvfold.server import names
@@ -62,7 +63,10 @@ class Catalog:
         if known is not None and (known.path is None or _version(known.path) == known.version):
             return known
         offers = await self._off_loop(self._scan)
-        if (offer := offers.get(names.key(name)) or offers.get(names.closest(name, offers) or "")) is None:
+        found = (
+            offers.get(names.key(each)) or offers.get(names.closest(each, offers) or "") for each in _spellings(name)
+        )
+        if (offer := next(filter(None, found), None)) is None:
             listed = [offer.name for offer in offers.values()]
             choices = ", ".join(listed[:_MOST_NAMES]) + ", and more" * (len(listed) > _MOST_NAMES) or "none"
             message = f"model {name[:200]!a} not found; this server has {choices}"
@@ -75,7 +79,10 @@ class Catalog:
         return {offer: card for offer, card in cards.items() if card.problem is None or offer.path is None}
 
     async def card(self, offer: Offer) -> ModelCard:
-        return await self._off_loop(lambda: self._card(offer, self._version_of(offer)))
+        card = await self._off_loop(lambda: self._card(offer, self._version_of(offer)))
+        if card.problem is not None and offer.path is None:  # a model of the hub's has no version, and may be pulled
+            card = await self._off_loop(lambda: self._read_card(offer, None))
+        return card
 
     async def footprint(self, offer: Offer) -> Footprint:
         return await self._off_loop(lambda: self.footprint_now(offer))
@@ -147,6 +154,12 @@ class Catalog:
             )
         except (KvfoldError, OSError) as error:
             return ModelCard(name=offer.name, problem=without_paths(error))
+
+
+def _spellings(name: str) -> list[str]:
+    """The name, and those under which a GGUF is listed once it has been pulled by that name."""
+    repo, _, tag = without_host(name).partition(":")
+    return [name, without_host(name), f"{repo}:UD-{tag}", f"{repo}:{tag_of(tag)}"]
 
 
 def _abilities(tokenizer: Tokenizer | None) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ class EncoderWorker:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         self._engine.close()
+        del self._engine  # whoever unloads this worker may hold it while the next model loads
 
     async def generate(self, job: Job, lease: Lease) -> AsyncGenerator[list[Event]]:
         engine, texts, running = self._engine, [str(text) for text in job.prompts], None

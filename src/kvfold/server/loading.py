@@ -29,6 +29,7 @@ from kvfold.server.worker import Worker
 AnyWorker = Worker | EncoderWorker
 
 _SHORTEST_CONTEXT = 2048  # a model with no room for this many tokens does not fit
+_USEFUL_CONTEXT = 16_384
 _SETTINGS = ("max_context", "kv_memory", "kv_dir", "kv_dir_size", "speculate", "draft_model")
 
 
@@ -63,16 +64,19 @@ class Loader:
             self.memory = int(free * 3 / 4)
 
     def plan(self, name: str, footprint: Footprint) -> Plan:
-        """Beside other models, a cache takes at most half of what its own weights leave."""
+        """Beside other models, one takes half of the budget if it can, so that any two such can run at once."""
         assert self.memory is not None
-        context = min(footprint.max_context, self._options.arguments.get("max_context") or 2**31)
+        asked = None if footprint.encodes and not self._options.single else self._options.arguments.get("max_context")
+        context = min(footprint.max_context, asked or 2**31)
         smallest = min(footprint.cache(min(context, _SHORTEST_CONTEXT)), self._kv_memory or self.memory)
         if (left := self.memory - footprint.fixed) < smallest:
             sizes = f"{(footprint.fixed + smallest) / 1e6:,.0f} MB, and the server has {self.memory / 1e6:,.0f} MB"
             raise ApiError(f"{name} needs {sizes}: see --memory", param="model", code="model_too_large")
         if not footprint.groups:
             return Plan(Claim(footprint.fixed))
-        most = min(left, self._kv_memory or max(smallest, left if self._options.single else left // 2))
+        half = self.memory // 2 - footprint.fixed
+        share = half if half >= footprint.cache(min(context, _USEFUL_CONTEXT)) else left // 2
+        most = min(left, self._kv_memory or max(smallest, left if self._options.single else share))
         claim = Claim(footprint.fixed, min(most, footprint.cache(context)), most)
         if self._device.type != "cpu":  # where a cache is taken whole, and cannot be lent
             most = most if self._kv_memory else claim.least

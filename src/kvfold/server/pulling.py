@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from kvfold.errors import KvfoldError
@@ -12,6 +13,7 @@ from kvfold.server.errors import ApiError, Failure
 from kvfold.server.service import Pulled
 
 REPORT_SECONDS = 0.25
+_DOWNLOADS = ThreadPoolExecutor(2, "kvfold-pull")  # the loop's own threads parse every request
 
 
 async def pull(name: str, catalog: Catalog, serves_all: bool) -> AsyncGenerator[Pulled | Failure]:
@@ -37,7 +39,7 @@ async def pull(name: str, catalog: Catalog, serves_all: bool) -> AsyncGenerator[
             return Failure(without_paths(error), code="pull_failed")
         return None
 
-    work = asyncio.create_task(asyncio.to_thread(download))
+    work = asyncio.wrap_future(_DOWNLOADS.submit(download))
     try:
         while latest or not work.done():
             await asyncio.wait([work], timeout=REPORT_SECONDS)
@@ -47,3 +49,4 @@ async def pull(name: str, catalog: Catalog, serves_all: bool) -> AsyncGenerator[
             yield failure
     finally:
         stopped = True
+        work.cancel()

@@ -40,6 +40,7 @@ class Job:
     options: Mapping[str, Any]  # `GenerateOptions`
     stream: bool
     n: int = 1  # choices for each prompt
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # options for which the model may have its own
     echo: bool = False  # a choice starts with its prompt
     count_only: bool = False  # `Accepted` is the only event
     truncate: bool = False  # a chat that is too long loses its oldest turns, and a text to encode its end

@@ -93,7 +93,9 @@ class Worker:
 
     def _encode(self, prompt: Prompt, job: Job) -> tuple[ChatPrompt | list[int], Mapping[str, Any]]:
         """With its options."""
-        engine, options = self._llm.engine, job.options
+        engine = self._llm.engine
+        unset = {name: value for name, value in job.defaults.items() if name not in engine.model.sampling_defaults}
+        options = {**unset, **job.options}
         if isinstance(prompt, Infill):
             ids, ends = engine.encoder.infill(prompt.prefix, prompt.suffix)
             stops = Options.resolve(options, engine.model.sampling_defaults, engine.vocab).stop

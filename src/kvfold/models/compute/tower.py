@@ -29,6 +29,7 @@ class Tower:
         height, width = pixels.shape[0] // patch, pixels.shape[1] // patch
         rows, order = height * width, np.arange(height * width).reshape(-1, merge, width // merge, merge).swapaxes(1, 2)
         ys, xs = np.divmod(order.ravel(), width)
+        pixels = pixels[: height * patch, : width * patch]
         scaled = (pixels * np.float32(1 / 255) - np.array(spec.pixels.mean, np.float32)) / np.array(
             spec.pixels.deviation, np.float32
         )

@@ -72,6 +72,9 @@ def read_nomic_bert(config: Config) -> EncoderSpec:
     if _classifies(config):
         raise config.error("architectures", "kvfold runs NomicBERT only for embeddings")
     renamed = {ours: config.fields[theirs] for ours, theirs in _NOMIC_FIELDS.items() if config.has(theirs)}
+    if (rope := config.section("rope_parameters").fields).get("rope_type") == "dynamic":
+        renamed["rope_parameters"] = {"rope_type": "default", "rope_theta": rope.get("rope_theta")}
+        renamed.setdefault("max_position_embeddings", 2048)
     config = replace(config, fields={"rope_theta": 1000, **config.fields, **renamed})
     heads, head_dim = _heads(config)
     attention = SpanAttention(

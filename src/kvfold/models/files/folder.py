@@ -62,6 +62,8 @@ class FolderFiles:
         return _tokenizer_files(self._folder) | own if self._folder.fetch_tokenizer() else {}
 
     def pooling(self) -> Pooling | None:
+        if self._is_encoder and "ForSequenceClassification" in str(self.config().get("architectures")):
+            return None
         if self._is_encoder:  # whose vectors would be wrong without these files, and nothing else would show it
             self._given.need_listing()
         return read_pooling(self._given)

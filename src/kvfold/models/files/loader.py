@@ -36,7 +36,7 @@ def open_files(
     if (path := find_gguf(source if manifest is None else ollama.weights(manifest), revision, progress)) is not None:
         from kvfold.models.files.gguf.files import open_gguf  # a folder need not wait for the gguf library's import
 
-        return open_gguf(path, None if manifest is None else ollama.modelfile(manifest))
+        return open_gguf(path, None if manifest is None else ollama.modelfile(manifest), progress)
     return FolderFiles(ModelFolder(source, revision, progress), progress)
 
 

@@ -1,5 +1,6 @@
 """The tokenizers in encoders' GGUFs: BERT's WordPiece, and XLM-R's unigram model."""
 
+import base64
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -64,9 +65,9 @@ def _unigram(fields: Config, tokens: list[str], unknown: int) -> Tokenizer:
     """The flags for white space are not read, since converters take them from fields that mean something else."""
     scores = array(fields, "scores", float, len(tokens))
     tokenizer = Tokenizer(models.Unigram(list(zip(tokens, scores, strict=True)), unknown))
-    if fields.has("tokenizer.ggml.precompiled_charsmap"):
-        tokenizer.normalizer = normalizers.Precompiled(
-            bytes(each % 256 for each in array(fields, "precompiled_charsmap", int))
-        )
+    if rules := fields.fields.get("tokenizer.ggml.precompiled_charsmap"):
+        is_text = isinstance(rules[0], str)  # as one of Ollama's converters wrote it
+        charsmap = base64.b64decode("".join(rules)) if is_text else bytes(each % 256 for each in rules)
+        tokenizer.normalizer = normalizers.Precompiled(charsmap)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     return tokenizer

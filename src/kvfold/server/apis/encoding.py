@@ -94,7 +94,7 @@ class RerankRequest(ApiRequest):
 
 
 class OllamaEmbedRequest(ApiRequest):
-    input: Inputs = Field([])
+    input: Annotated[Inputs, BeforeValidator(lambda given: [] if given == "" else given)] = Field([])
     dimensions: int | None = None
     prompt_name: str | None = None
     truncate: bool = True
@@ -103,8 +103,7 @@ class OllamaEmbedRequest(ApiRequest):
 
     def job(self, server: ServerOptions) -> Job:
         encoding = Encoding(prompt_name=self.prompt_name, dimensions=self.dimensions or None, normalize=True)
-        texts = [] if self.input == [""] else self.input  # which only loads the model
-        return Job(texts, {}, False, truncate=self.truncate, keep_alive=self.keep_alive, encoding=encoding)
+        return Job(self.input, {}, False, truncate=self.truncate, keep_alive=self.keep_alive, encoding=encoding)
 
     def answer(self, accepted: Accepted) -> Answer:
         loading = time.monotonic() - self._received

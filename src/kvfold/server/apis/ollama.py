@@ -70,14 +70,14 @@ class OllamaRequest(ApiRequest):
     def job(self, server: ServerOptions) -> Job:
         """With nothing to answer, it only loads or unloads its model."""
         penalized = any(self.options.get(name) is not None for name in _PENALTIES)
-        window = {"repeat_last_n": ollama_options.DEFAULTS["repeat_last_n"]} if penalized else {}
-        options = ollama_options.generate_options(window | self.options)
+        options = ollama_options.generate_options(self.options)
         options |= {"cache_salt": self.cache_salt, "logprobs": self.top_logprobs if self.logprobs else None}
         prompt = self._prompt(server)
         return Job(
             [] if prompt is None else [prompt],
             options,
             self.stream and prompt is not None,
+            defaults={"penalty_window": ollama_options.DEFAULTS["repeat_last_n"]} if penalized else {},
             truncate=self.truncate,
             context=ollama_options.context_length(self.options),
             keep_alive=self.keep_alive,

@@ -50,8 +50,14 @@ def read(config: Config, processor: Config, text: Config) -> TowerSpec:
         placeholder="<|image|>",
         token="<|image|>",
         layout=partial(_layout, patch * merge, tokens),
-        sight=Sight(both_ways="in windows" if text.fields.get("use_bidirectional_attention") == "vision" else None),
+        sight=Sight(both_ways="in windows" if _sees_both_ways(text) else None),
     )
+
+
+def _sees_both_ways(text: Config) -> bool:
+    """A GGUF does not say. The models that do are those whose layers have no inputs of their own."""
+    usual = None if text.fields.get("hidden_size_per_layer_input") else "vision"
+    return bool(text.fields.get("use_bidirectional_attention", usual) == "vision")
 
 
 def _layout(unit: int, tokens: int, width: int, height: int) -> list[str | View]:

@@ -49,8 +49,8 @@ def _siglip(vision: Config, processor: Config, text: Config, resample: int, merg
     """As SmolVLM has it, but for its layout, and the side of the square that it reads."""
     hidden, patch = vision.size("hidden_size", most=MAX_WIDTH), vision.size("patch_size", most=MAX_PATCH)
     side = vision.size("image_size", 224, most=_LONGEST_EDGE)
-    if side % (patch * merge):
-        raise vision.error("image_size", f"it must be a multiple of {patch * merge}, the pixels along a token")
+    if side < patch or side // patch % merge:
+        raise vision.error("image_size", f"the patches along it must be a multiple of {merge}")
     spec = TowerSpec(
         hidden=hidden,
         text_hidden=text.size("hidden_size"),

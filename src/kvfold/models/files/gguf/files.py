@@ -32,6 +32,7 @@ from kvfold.models.files.interface import ModelFiles
 from kvfold.models.files.modelfile import Modelfile
 from kvfold.models.files.spec import parse_spec
 from kvfold.models.files.tower_names import TowerFiles
+from kvfold.models.progress import Progress
 from kvfold.models.storage.mapped import Watch
 from kvfold.models.text.gguf import stop_ids, tokenizer_files
 from kvfold.models.text.gguf_encoders import encoder_tokenizer_files
@@ -42,15 +43,19 @@ _POOLING = {0: None, 1: "mean", 2: "cls", 3: "lasttoken", 4: None}  # the last i
 _LABELS = {int(kind): kind.name.removeprefix("MOSTLY_") for kind in LlamaFileType if "Q" in kind.name}
 
 
-def open_gguf(path: Path, modelfile: Modelfile | None = None) -> ModelFiles:
+def open_gguf(path: Path, modelfile: Modelfile | None = None, progress: Progress | None = None) -> ModelFiles:
     """The header is read once, here."""
     watch, contents = Watch(filter(Path.is_file, map(path.with_name, parts_of(path.name)))), read_set(path)
     with naming(File(path)):
         kind = _EncoderFiles if str(contents.metadata.get("general.architecture")) in ENCODER_NAMES else _DecoderFiles
-        return kind(File(path), as_llama_cpp(contents), watch, modelfile)
+        files = kind(File(path), as_llama_cpp(contents), watch, modelfile)
+    files.progress = progress
+    return files
 
 
 class _Files:
+    progress: Progress | None = None  # of the download of a tower
+
     def __init__(self, name: File, contents: Contents, watch: Watch, modelfile: Modelfile | None) -> None:
         self._name, self._contents, self._watch, self._modelfile = name, contents, watch, modelfile
         self._metadata, self._kind = contents.metadata, str(contents.metadata.get("general.architecture"))
@@ -77,7 +82,7 @@ class _Files:
 
     def tower(self) -> TowerFiles | None:
         projector = self._modelfile.projector if self._modelfile else None
-        return find_tower(self.paths()[0], self._metadata, projector)
+        return find_tower(self.paths()[0], self._metadata, projector, self.progress)
 
     def watch(self) -> Watch:
         return self._watch

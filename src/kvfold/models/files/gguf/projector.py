@@ -13,6 +13,7 @@ from kvfold.models.files import hub
 from kvfold.models.files.gguf.blocks import stored_matrix
 from kvfold.models.files.gguf.header import Contents, read_set
 from kvfold.models.files.tower_names import TowerFiles, renamed
+from kvfold.models.progress import Progress
 from kvfold.models.storage.mapped import Watch
 
 # For each of the text model's architectures: its projector's type, and the checkpoint's model_type.
@@ -26,23 +27,29 @@ _KINDS = {
 _SNAPSHOT = re.compile(r"(.*/models--([^/]+)/snapshots/([^/]+))/")
 
 
-def find_tower(path: Path, metadata: Mapping[str, Any], projector: Path | None) -> TowerFiles | None:
+def find_tower(
+    path: Path, metadata: Mapping[str, Any], projector: Path | None, progress: Progress | None = None
+) -> TowerFiles | None:
     """For the model at `path`. `projector` is the file that Ollama's manifest names."""
     if (architecture := str(metadata.get("general.architecture"))) not in _KINDS:
         return None
+    if architecture == "llama" and "<fake_token_around_image>" not in metadata.get("tokenizer.ggml.tokens", ()):
+        return None  # it is not SmolVLM
     kind, family = _KINDS[architecture]
     watch, own = Watch([path]), read_set(path)
     if any(name.startswith("v.") for name in own.tensors):
         return _tower(File(path), own, f"{architecture}.", family, watch)
 
     def fits(clip: Contents) -> bool:
+        if any(".deepstack." in name for name in clip.tensors):  # Qwen3-VL's, which has the same type
+            return False
         stated = clip.metadata.get("clip.vision.projector_type", clip.metadata.get("clip.projector_type"))
         return (stated, clip.metadata.get("clip.vision.projection_dim")) == (
             kind,
             metadata.get(f"{architecture}.embedding_length"),
         )
 
-    opened = [(each, Watch([each]), read_set(each)) for each in ([projector] if projector else _beside(path))]
+    opened = [(each, Watch([each]), read_set(each)) for each in ([projector] if projector else _beside(path, progress))]
     fitting = [each for each in opened if fits(each[2])]
     if len({each[2].metadata.get("general.name") for each in fitting}) > 1:  # of different models
         names = ", ".join(each[0].name for each in fitting)
@@ -55,7 +62,7 @@ def find_tower(path: Path, metadata: Mapping[str, Any], projector: Path | None) 
     return next((_tower(File(file), clip, "clip.", family, watch) for file, watch, clip in fitting), None)
 
 
-def _beside(path: Path) -> list[Path]:
+def _beside(path: Path, progress: Progress | None) -> list[Path]:
     """The best first. For a model from the hub, one is downloaded if there is none."""
     in_cache = _SNAPSHOT.match(path.absolute().as_posix())
     folder = Path(in_cache[1]) if in_cache else path.parent
@@ -63,7 +70,7 @@ def _beside(path: Path) -> list[Path]:
         return [folder / name for name in found]
     repo = in_cache[2].replace("--", "/")
     sizes = hub.known_files(repo, in_cache[3], path.absolute().relative_to(folder).as_posix()) or {}
-    return hub.download(repo, in_cache[3], {name: sizes[name] for name in _projectors(sizes)[:1]}, None)
+    return hub.download(repo, in_cache[3], {name: sizes[name] for name in _projectors(sizes)[:1]}, progress)
 
 
 def _projectors(names: Iterable[str]) -> list[str]:
@@ -74,7 +81,11 @@ def _projectors(names: Iterable[str]) -> list[str]:
 def _tower(name: File, contents: Contents, prefix: str, family: str, watch: Watch) -> TowerFiles:
     with naming(name):
         tensors = renamed(
-            {name: stored_matrix(each) for name, each in contents.tensors.items() if name.startswith(("v.", "mm."))}
+            {
+                name: stored_matrix(each)
+                for name, each in contents.tensors.items()
+                if name.startswith(("v.", "mm.", "model.vision_tower."))
+            }
         )
         prefix += "vision."
         keys = Config(
@@ -102,7 +113,7 @@ def _configs(keys: Config, tensors: Mapping[str, Unpacked]) -> tuple[dict[str, A
         "intermediate_size": max(tensors["v.blk.0.ffn_up.weight"].shape),
         "head_dim": hidden // heads,
         "patch_size": patch,
-        "image_size": side * patch,
+        "image_size": keys.size("image_size", side * patch),
         "spatial_merge_size": keys.size("spatial_merge_size", 2),
         "use_clipped_linears": "v.blk.0.attn_q.input_min" in tensors,
         "standardize": "v.std_bias" in tensors,
