@@ -12,7 +12,7 @@ from time import perf_counter
 
 import torch
 
-from kvfold.cache.pool import PagePool
+from kvfold.cache.pool import CachePool
 from kvfold.cache.table import PageTable, plan
 from kvfold.formats.catalog import PAGE, kv_format
 from kvfold.kernels import get_backend
@@ -34,7 +34,7 @@ def step(decoder: Decoder, table: PageTable, rows: int) -> float:
 
 
 def filled(decoder: Decoder, kv: str, depth: int) -> PageTable:
-    table = PageTable(PagePool(decoder.model.spec.cache_groups, kv_format(kv), torch.device("cpu"), held_inputs=CHUNK))
+    table = PageTable(CachePool(decoder.model.spec.cache_groups, kv_format(kv), torch.device("cpu"), held_inputs=CHUNK))
     if depth:
         table.extend(CHUNK)
         decoder.forward(range(1000, 1000 + CHUNK), range(CHUNK), plan([table], [CHUNK]))

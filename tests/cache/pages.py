@@ -8,7 +8,7 @@ from functools import reduce
 import torch
 
 from kvfold.cache.group import PageGroup, StateGroup
-from kvfold.cache.pool import OPEN, PACKED, PagePool
+from kvfold.cache.pool import OPEN, PACKED, CachePool
 from kvfold.cache.table import plan
 from kvfold.formats import pages as codec
 from kvfold.formats.catalog import PAGE, kv_format
@@ -25,7 +25,7 @@ SMALL_STATE = StateGroup(layers=3, state=5, input=2)
 
 
 def new_pool(groups=(FULL,), kv="int8", **options):
-    return PagePool(groups, kv_format(kv), CPU, **options)
+    return CachePool(groups, kv_format(kv), CPU, **options)
 
 
 def forward(tables, pieces, certain=None):

@@ -12,7 +12,7 @@ import torch
 
 from kvfold.cache import disk
 from kvfold.cache.disk import DiskStore
-from kvfold.cache.folder import clear, list_shelves, stored_bytes
+from kvfold.cache.folder import clear, list_namespaces, stored_bytes
 from kvfold.cache.pool import PACKED
 from kvfold.cache.prefix import CachedSequence
 from kvfold.cache.table import PageTable
@@ -115,7 +115,7 @@ def test_a_folder_that_cannot_be_made_is_a_warning(tmp_path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
-def test_another_users_shelf_is_not_trusted(tmp_path, monkeypatch):
+def test_another_users_namespace_is_not_trusted(tmp_path, monkeypatch):
     save(tmp_path)
     user = os.getuid()
     monkeypatch.setattr(disk.os, "getuid", lambda: user + 1)
@@ -136,7 +136,7 @@ def test_the_limit_takes_the_ends_of_the_least_recently_used_prefixes(tmp_path):
     save(tmp_path, texts[1], identity="b", limit=limit)
     assert load(tmp_path, texts[0]) == 4
     save(tmp_path, texts[2], limit=limit)
-    assert sum(shelf.bytes for shelf in list_shelves(tmp_path)) <= limit
+    assert sum(namespace.bytes for namespace in list_namespaces(tmp_path)) <= limit
     assert [load(tmp_path, texts[0]), load(tmp_path, texts[1], identity="b"), load(tmp_path, texts[2])] == [4, 2, 4]
 
 
@@ -176,12 +176,12 @@ def test_a_disk_that_gives_no_figures_is_used(tmp_path, monkeypatch):
 
 
 def test_only_abandoned_partial_files_are_swept(tmp_path):
-    shelf = file_of(tmp_path, save(tmp_path, TOKENS[:PAGE]), 0).parent
+    namespace = file_of(tmp_path, save(tmp_path, TOKENS[:PAGE]), 0).parent
     for name in ("old.partial", "new.partial"):
-        (shelf / name).write_bytes(b"half")
-    os.utime(shelf / "old.partial", (0, 0))
+        (namespace / name).write_bytes(b"half")
+    os.utime(namespace / "old.partial", (0, 0))
     save(tmp_path)
-    assert [path.name for path in shelf.glob("*.partial")] == ["new.partial"]
+    assert [path.name for path in namespace.glob("*.partial")] == ["new.partial"]
 
 
 def test_pages_evicted_before_their_turn_are_still_written(tmp_path):
@@ -225,7 +225,7 @@ def test_a_folder_cleared_under_a_running_engine_fills_again(tmp_path):
     save(tmp_path)
     sequence, store = opened(tmp_path)
     found = sequence.match(4)
-    clear(*list_shelves(tmp_path))
+    clear(*list_namespaces(tmp_path))
     sequence.restore(found)
     assert (found, sequence.table.length) == (4, 0)
     forward([sequence.table], [TOKENS])

@@ -6,7 +6,7 @@ import torch
 
 from kvfold.cache import pool as pool_module
 from kvfold.cache.group import PageGroup
-from kvfold.cache.pool import OPEN, PACKED, Demand, PagePool, divide
+from kvfold.cache.pool import OPEN, PACKED, CachePool, Demand, divide
 from kvfold.cache.table import PageTable
 from kvfold.errors import ContextLengthError
 from kvfold.formats.catalog import KV_FORMATS, kv_format
@@ -87,7 +87,7 @@ def test_a_pool_with_no_limit_grows_and_keeps_its_pages(monkeypatch):
 @pytest.mark.parametrize("limit", [50_000, 1_000_000, 10**9])
 def test_off_the_host_the_limit_is_divided_once(kv, limit):
     groups, format = (FULL, WINDOWED), kv_format(kv)
-    pool = PagePool(groups, format, torch.device("meta"), limit=limit, open_slots=8)
+    pool = CachePool(groups, format, torch.device("meta"), limit=limit, open_slots=8)
     pages = list(pool.pages.values())
     allocated = sum(each.open.nbytes + each.packed.nbytes for each in pages)
     assert limit - sum(group.slot_bytes(format)[PACKED] for group in groups) <= allocated <= limit
@@ -105,7 +105,7 @@ def test_off_the_host_the_limit_is_divided_once(kv, limit):
 @pytest.mark.parametrize(("states", "counts"), [(0.9, (0, 0)), (2, (1, 0)), (4.5, (1, 1)), (100, (8, 25))])
 def test_off_the_host_states_get_their_share_of_the_limit(states, counts):
     limit = int(states * STATE.peak_bytes(kv_format("int8"), 1))
-    pool = PagePool((STATE, FULL), kv_format("int8"), torch.device("meta"), limit=limit, open_slots=8, held_inputs=12)
+    pool = CachePool((STATE, FULL), kv_format("int8"), torch.device("meta"), limit=limit, open_slots=8, held_inputs=12)
     assert (len(pool.states[0].live), len(pool.states[0].snapshots)) == counts
     assert limit - PACKED_BYTES <= sum(arena.slots.nbytes for pair in pool.arenas for arena in pair) <= limit
 

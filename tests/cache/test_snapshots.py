@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from kvfold.cache.disk import DiskStore
-from kvfold.cache.folder import list_shelves, trim
+from kvfold.cache.folder import list_namespaces, trim
 from kvfold.cache.names import Names, file_name
 from kvfold.cache.pool import SNAPSHOT
 from kvfold.cache.prefix import CachedSequence
-from kvfold.cache.resume import ladder
+from kvfold.cache.resume import snapshot_points
 from kvfold.cache.table import PageTable
 from kvfold.formats.catalog import PAGE, kv_format
 from tests.cache.pages import FULL, SMALL_STATE, STATE, WINDOWED, assert_holds, new_pool, step
@@ -61,7 +61,7 @@ class Server:
 
     @property
     def snapshots(self):
-        return list_shelves(self.folder)[0].snapshots // 2 if self.folder else self.pool.arenas[0][SNAPSHOT].used
+        return list_namespaces(self.folder)[0].snapshots // 2 if self.folder else self.pool.arenas[0][SNAPSHOT].used
 
 
 @pytest.fixture(params=["memory", "disk"])
@@ -69,11 +69,11 @@ def server(request, tmp_path):
     return Server(tmp_path if request.param == "disk" else None)
 
 
-def test_a_ladder_is_short_has_no_wide_gap_and_never_wants_a_point_back():
+def test_snapshot_points_are_few_have_no_wide_gap_and_never_return():
     for end in range(1, 300):
-        points = ladder(end)
+        points = snapshot_points(end)
         assert len(points) <= math.log2(end) + 1
-        assert ladder(end + 1) <= points | {end + 1}
+        assert snapshot_points(end + 1) <= points | {end + 1}
         for shared in range(end + 1):
             assert shared - max(point for point in (0, *points) if point <= shared) <= 2 * (end - shared)
 
@@ -124,7 +124,7 @@ def test_dropped_replies_push_out_neither_the_system_prompt_nor_an_earlier_chat(
     server.ask(chat := system + text(300, 2))
     for turn in range(6):
         server.ask(chat := chat + text(200, turn), [3] * 1000)
-    trim(tmp_path, list_shelves(tmp_path)[0].bytes * 2 // 3)
+    trim(tmp_path, list_namespaces(tmp_path)[0].bytes * 2 // 3)
     assert server.ask(system + text(300, 1)) == 15 * PAGE
     server.ask(chat)
     trim(tmp_path, 10 * 400_000)
@@ -146,7 +146,7 @@ def test_the_room_that_is_left_goes_to_the_ends_of_the_reply_and_the_prompt(spar
     assert server.ask(prompt + text(kept, 1)) == reused
 
 
-def test_chats_that_take_turns_keep_their_ends_when_their_ladders_do_not_fit():
+def test_chats_that_take_turns_keep_their_ends_when_their_snapshots_do_not_fit():
     large = replace(STATE, state=50_000)
     server = Server(groups=(large, FULL), limit=15 * large.peak_bytes(kv_format("int8"), 1))
     chats = [text(2000, chat) for chat in range(3)]

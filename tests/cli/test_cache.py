@@ -78,7 +78,7 @@ def test_a_damaged_description_is_written_again(command, tmp_path):
     assert "3 pages" in command("--model", "org/first")
 
 
-def test_a_first_release_shelf_that_names_a_link_is_cleared_by_its_target(command, tmp_path):
+def test_a_first_release_namespace_that_names_a_link_is_cleared_by_its_target(command, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "link").symlink_to("model")
     path = next(path for path in tmp_path.glob("*/about.json") if b"org/first" in path.read_bytes())

@@ -8,7 +8,7 @@ import pytest
 
 from kvfold import LLM
 from kvfold.cli import start
-from kvfold.kernels.memory import Arena
+from kvfold.kernels.memory import WeightArena
 from tests.tiny_models import TEXT, save_tiny_model
 
 GREEDY = {"max_tokens": 12, "temperature": 0}
@@ -133,7 +133,7 @@ def test_memory_is_made_ready_for_what_the_weights_took_last_time(run, llm, monk
     sizes, ready = [], start.ReadyZeros
     monkeypatch.setattr(start, "LEAST_BYTES", 0)
     monkeypatch.setattr(start, "ReadyZeros", lambda size: sizes.append(size) or ready(size))
-    monkeypatch.setattr(Arena, "_SMALL", 1)
+    monkeypatch.setattr(WeightArena, "_SMALL", 1)
     expected = run("Hello", "--temperature", 0).out
     assert run("Hello", "--temperature", 0).out == expected
     assert sizes == [llm.engine.model.weight_bytes]

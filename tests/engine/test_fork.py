@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from kvfold.cache import disk
-from kvfold.cache.folder import list_shelves
+from kvfold.cache.folder import list_namespaces
 from kvfold.engine import chats
 from kvfold.models import Decoder
 from kvfold.models.text.vocabulary import FastVocabulary
@@ -103,5 +103,5 @@ def test_a_childs_pages_reach_the_disk_even_if_the_parent_was_writing(make, tmp_
     with caught_in(disk, "host_copy", lambda: llm.generate(ids(70), max_tokens=1)):
         in_child(lambda: llm.generate(ids(200, 1), max_tokens=1))
     llm.close()
-    assert list_shelves(tmp_path)[0].pages == 1 + 3
+    assert list_namespaces(tmp_path)[0].pages == 1 + 3
     assert make(kv_dir=tmp_path).generate(ids(200, 1), max_tokens=1).cached_tokens == 192

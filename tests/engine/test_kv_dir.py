@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kvfold.cache.folder import list_shelves
+from kvfold.cache.folder import list_namespaces
 from kvfold.cli.cache import Action, cache
 from tests.engine.helpers import bit_exact, ids, pages
 from tests.tiny_models import save_tiny_model
@@ -76,7 +76,7 @@ def test_anything_that_changes_the_pages_is_a_miss(make, tmp_path, monkeypatch):
 def test_pages_evicted_from_memory_come_back_from_disk(make, llm, tmp_path):
     with make(kv_dir=tmp_path, kv_memory=pages(llm, 4)) as tight:
         tight.generate([ids(300, text) for text in range(3)], max_tokens=1)
-    assert list_shelves(tmp_path)[0].pages == 12
+    assert list_namespaces(tmp_path)[0].pages == 12
     assert ask(make, "llama", tmp_path, kv_memory=pages(llm, 4)).cached_tokens == 256
 
 
@@ -87,8 +87,8 @@ def test_engines_share_a_folder_under_its_limit(make, tmp_path):
             llm.generate(ids(300, text), **OPTIONS)
     first.close()
     second.close()
-    (shelf,) = list_shelves(tmp_path)
-    assert 0 < shelf.bytes <= 60_000 + 10_000  # each of the two may have been writing a page as the other measured
+    (namespace,) = list_namespaces(tmp_path)
+    assert 0 < namespace.bytes <= 60_000 + 10_000  # each of the two may have been writing a page as the other measured
     assert ask(make, "llama", tmp_path).cached_tokens == 0
 
 
@@ -99,10 +99,10 @@ def test_pages_are_cleared_by_any_name_of_their_model(make, tmp_path, opened, cl
     ask(make, shutil.copytree(model, tmp_path / "first"), kv_dir)
     shutil.copytree(model, tmp_path / "copy")
     ask(make, tmp_path / opened, kv_dir)
-    assert list_shelves(kv_dir)[0].about["model"] == str(tmp_path / "first")
+    assert list_namespaces(kv_dir)[0].about["model"] == str(tmp_path / "first")
     (tmp_path / opened).rename(tmp_path / "gone")
     cache(Action.CLEAR, str(tmp_path / cleared), kv_dir)
-    assert not list_shelves(kv_dir)
+    assert not list_namespaces(kv_dir)
 
 
 def test_a_folders_pages_are_cleared_however_its_path_is_written(make, tmp_path, monkeypatch):
@@ -110,6 +110,6 @@ def test_a_folders_pages_are_cleared_however_its_path_is_written(make, tmp_path,
     save_tiny_model(tmp_path / "model")
     ask(make, "./model/", "pages")
     cache(Action.CLEAR, "another", tmp_path / "pages")
-    assert list_shelves(tmp_path / "pages")[0].pages == 4
+    assert list_namespaces(tmp_path / "pages")[0].pages == 4
     cache(Action.CLEAR, "model", tmp_path / "pages")
-    assert not list_shelves(tmp_path / "pages")
+    assert not list_namespaces(tmp_path / "pages")

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvfold.cache.pool import PagePool
+from kvfold.cache.pool import CachePool
 from kvfold.cache.table import PageTable, plan
 from kvfold.formats.catalog import kv_format
 from kvfold.kernels import get_backend
@@ -17,7 +17,7 @@ def load(folder, weights="f32", **options):
 
 
 def new_table(model, kv="f16"):
-    return PageTable(PagePool(model.spec.cache_groups, kv_format(kv), model.backend.device))
+    return PageTable(CachePool(model.spec.cache_groups, kv_format(kv), model.backend.device))
 
 
 def next_batches(table, count):

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from kvfold.cache import folder
 from kvfold.cache.arena import host_copy
-from kvfold.cache.folder import ABOUT, PARTIAL_SUFFIX, SHELF_DIGITS, model_names, names_in, read_about
+from kvfold.cache.folder import ABOUT, NAMESPACE_DIGITS, PARTIAL_SUFFIX, model_names, names_in, read_about
 from kvfold.cache.names import file_name
 from kvfold.forks import after_fork, fork_safe_lock
 
@@ -56,7 +56,9 @@ class DiskStore:
     def __init__(self, root: Path, identity: Mapping[str, str], label: str, limit: int) -> None:
         about = {"version": VERSION, **identity}
         self._root, self._limit = root, limit
-        self._shelf = root / hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:SHELF_DIGITS]
+        self._namespace = (
+            root / hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:NAMESPACE_DIGITS]
+        )
         self._about, self._label, self._names = about, label, model_names(label)
         self._writer: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "kvfold-disk")  # Python waits for it at exit
         self._lock = fork_safe_lock()  # for `_jobs` and `_rescued`
@@ -181,7 +183,7 @@ class DiskStore:
         if start + size > self._limit:
             self._warn("small", f"a file of {start + size:,} bytes is over the cap on the folder, so it is not kept")
             return
-        self._prepare()  # `kvfold cache clear` may have removed the shelf
+        self._prepare()  # `kvfold cache clear` may have removed the namespace
         if not self._make_room(start + size):
             self._warn("full", f"the disk that holds {self._root} is nearly full, so the cache is not kept there")
             return
@@ -211,26 +213,26 @@ class DiskStore:
 
     def _prepare(self) -> None:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._shelf.mkdir(mode=0o700, exist_ok=True)
-        status = self._shelf.lstat()
-        if status.st_uid != os.getuid():  # whoever owns the shelf could read prompts, or plant pages
-            raise PermissionError(0, "it belongs to another user", str(self._shelf))
+        self._namespace.mkdir(mode=0o700, exist_ok=True)
+        status = self._namespace.lstat()
+        if status.st_uid != os.getuid():  # whoever owns the namespace could read prompts, or plant pages
+            raise PermissionError(0, "it belongs to another user", str(self._namespace))
         if status.st_mode & 0o077:
-            self._shelf.chmod(0o700)
-        with suppress(OSError):  # pages can be read from a shelf that cannot be written
+            self._namespace.chmod(0o700)
+        with suppress(OSError):  # pages can be read from a namespace that cannot be written
             self._describe()
 
     def _describe(self) -> None:
-        """See that `kvfold cache` can find the shelf by this model's names, and by those of the copies before it."""
-        found = read_about(self._shelf)
+        """Let `kvfold cache` find the namespace by this model's names, and by those of the copies before it."""
+        found = read_about(self._namespace)
         if not self._names <= (known := names_in(found)):
             about = {"model": found["model"] if known else self._label, "names": sorted(known | self._names)}
-            with self._create(str(self._shelf / ABOUT)) as file:
+            with self._create(str(self._namespace / ABOUT)) as file:
                 file.write(json.dumps(about | self._about, indent=2).encode())
 
     @contextmanager
     def _create(self, path: str) -> Iterator[BinaryIO]:
-        descriptor, partial = tempfile.mkstemp(PARTIAL_SUFFIX, dir=self._shelf)  # readable by the user alone
+        descriptor, partial = tempfile.mkstemp(PARTIAL_SUFFIX, dir=self._namespace)  # readable by the user alone
         try:
             with open(descriptor, "wb") as file:
                 yield file
@@ -240,7 +242,7 @@ class DiskStore:
             raise
 
     def _path(self, name: bytes) -> str:
-        return f"{self._shelf}/{file_name(name)}"
+        return f"{self._namespace}/{file_name(name)}"
 
     def _warn(self, kind: str, message: str) -> None:
         """Warn of the first failure of each kind: a full disk would otherwise be reported for every page."""

@@ -1,10 +1,10 @@
 """The folder of stored pages, as a set of files: listing, trimming and clearing. Nothing here imports PyTorch.
 
-    kv_dir/<shelf>/about.json         what computed this shelf's pages, and the model's names
-    kv_dir/<shelf>/<name>.page        one page of one cache group
-    kv_dir/<shelf>/<name>.snapshot    one recurrent group's state at the end of a page
-    kv_dir/<shelf>/<name>.branch      says that prompts branch at that snapshot
-    kv_dir/<shelf>/<name>.image       what a tower made of one view of an image: float32 [tokens, hidden]
+    kv_dir/<namespace>/about.json         what computed this namespace's pages, and the model's names
+    kv_dir/<namespace>/<name>.page        one page of one cache group
+    kv_dir/<namespace>/<name>.snapshot    one recurrent group's state at the end of a page
+    kv_dir/<namespace>/<name>.branch      says that prompts branch at that snapshot
+    kv_dir/<namespace>/<name>.image       what a tower made of one view of an image: float32 [tokens, hidden]
 
 A file's time of modification is its last use. Other processes may add or remove files at any moment. Files that do not
 have these names are never touched.
@@ -25,15 +25,15 @@ from typing import Any
 ABOUT = "about.json"
 _SUFFIXES = ".page", ".snapshot", ".branch", ".image", ".partial"
 PAGE_SUFFIX, SNAPSHOT_SUFFIX, BRANCH_SUFFIX, IMAGE_SUFFIX, PARTIAL_SUFFIX = _SUFFIXES
-SHELF_DIGITS = 32
+NAMESPACE_DIGITS = 32
 
-_SHELF = re.compile(f"[0-9a-f]{{{SHELF_DIGITS}}}")
+_NAMESPACE = re.compile(f"[0-9a-f]{{{NAMESPACE_DIGITS}}}")
 _ABANDONED_NS = 60 * 10**9  # a partial file this old has lost its writer
 _LEFT_FREE = 2 * 10**9  # bytes of the disk, or a tenth of a small one
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Namespace:
     """The pages of one model in one set of formats."""
 
     path: Path
@@ -49,13 +49,13 @@ class Shelf:
         return not names_in(self.about)
 
     def is_of(self, model: str) -> bool:
-        """Whether a hub name or a path, which need not exist any more, leads to this shelf's model."""
+        """Whether a hub name or a path, which need not exist any more, leads to this namespace's model."""
         path = os.path.expanduser(model)
         return not names_in(self.about).isdisjoint((model, os.path.abspath(path), os.path.realpath(path)))
 
 
 def model_label(model: object) -> str:
-    """What a shelf calls its model: a hub name, or an absolute path."""
+    """What a namespace calls its model: a hub name, or an absolute path."""
     path = os.path.expanduser(str(model))
     return os.path.abspath(path) if os.path.exists(path) else str(model)
 
@@ -65,16 +65,16 @@ def model_names(label: str) -> set[str]:
     return {label, os.path.realpath(label)} if os.path.exists(label) else {label}
 
 
-def read_about(shelf: Path) -> dict[str, Any]:
-    """A shelf's description, or nothing if it cannot be read."""
+def read_about(namespace: Path) -> dict[str, Any]:
+    """A namespace's description, or nothing if it cannot be read."""
     with suppress(OSError, ValueError, RecursionError):
-        if isinstance(about := json.loads((shelf / ABOUT).read_bytes()), dict):
+        if isinstance(about := json.loads((namespace / ABOUT).read_bytes()), dict):
             return about
     return {}
 
 
 def names_in(about: dict[str, Any]) -> set[str]:
-    """Every name under which a shelf's model was opened, or none if the description is damaged."""
+    """Every name under which a namespace's model was opened, or none if the description is damaged."""
     if not isinstance(label := about.get("model"), str):
         return set()
     if isinstance(names := about.get("names"), list):
@@ -82,29 +82,29 @@ def names_in(about: dict[str, Any]) -> set[str]:
     return model_names(label)  # the first release kept only the label
 
 
-def list_shelves(root: Path) -> list[Shelf]:
-    """The shelves under `root`, the most recently used first."""
-    shelves = []
-    for path in _shelf_paths(root):
+def list_namespaces(root: Path) -> list[Namespace]:
+    """The namespaces under `root`, the most recently used first."""
+    namespaces = []
+    for path in _namespace_paths(root):
         files = list(_files(path))
         pages, snapshots = (sum(file[2].endswith(kind) for file in files) for kind in (PAGE_SUFFIX, SNAPSHOT_SUFFIX))
         size, used = sum(file[1] for file in files), max((file[0] for file in files), default=0)
-        shelves.append(Shelf(path, read_about(path), pages, snapshots, size, used / 1e9))
-    return sorted(shelves, key=lambda shelf: -shelf.last_used)
+        namespaces.append(Namespace(path, read_about(path), pages, snapshots, size, used / 1e9))
+    return sorted(namespaces, key=lambda namespace: -namespace.last_used)
 
 
-def clear(shelf: Shelf) -> None:
-    """Remove a shelf. An engine that is using it recomputes what it needs."""
-    for _, _, name in list(_files(shelf.path)):
+def clear(namespace: Namespace) -> None:
+    """Remove a namespace. An engine that is using it recomputes what it needs."""
+    for _, _, name in list(_files(namespace.path)):
         Path(name).unlink(missing_ok=True)
-    (shelf.path / ABOUT).unlink(missing_ok=True)
+    (namespace.path / ABOUT).unlink(missing_ok=True)
     with suppress(OSError):  # an engine has just written to it, or it holds someone's own files
-        shelf.path.rmdir()
+        namespace.path.rmdir()
 
 
 def trim(root: Path, size: int) -> None:
     """Remove abandoned files, and the least recently used ones beyond `size` bytes."""
-    files = sorted(file for shelf in _shelf_paths(root) for file in _files(shelf))
+    files = sorted(file for namespace in _namespace_paths(root) for file in _files(namespace))
     total, long_ago = sum(file[1] for file in files), time.time_ns() - _ABANDONED_NS
     for used, length, name in files:
         if used < long_ago if name.endswith(PARTIAL_SUFFIX) else total > size:
@@ -113,7 +113,7 @@ def trim(root: Path, size: int) -> None:
 
 
 def stored_bytes(root: Path) -> int:
-    return sum(file[1] for shelf in _shelf_paths(root) for file in _files(shelf))
+    return sum(file[1] for namespace in _namespace_paths(root) for file in _files(namespace))
 
 
 def spare_bytes(root: Path) -> int:
@@ -124,17 +124,17 @@ def spare_bytes(root: Path) -> int:
     return disk.free - min(_LEFT_FREE, disk.total // 10)
 
 
-def _shelf_paths(root: Path) -> list[Path]:
+def _namespace_paths(root: Path) -> list[Path]:
     try:
-        paths = [path for path in root.iterdir() if _SHELF.fullmatch(path.name)]
+        paths = [path for path in root.iterdir() if _NAMESPACE.fullmatch(path.name)]
     except FileNotFoundError:
         return []
     return [path for path in paths if path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)]
 
 
-def _files(shelf: Path) -> Iterator[tuple[int, int, str]]:
+def _files(namespace: Path) -> Iterator[tuple[int, int, str]]:
     """The (last use in nanoseconds, size, path) of each file but the description."""
-    with suppress(FileNotFoundError), os.scandir(shelf) as entries:
+    with suppress(FileNotFoundError), os.scandir(namespace) as entries:
         for entry in entries:
             if entry.name.endswith(_SUFFIXES) and entry.is_file(follow_symlinks=False):
                 with suppress(FileNotFoundError):

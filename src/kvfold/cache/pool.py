@@ -20,7 +20,7 @@ Demand = Counter[Arena]  # slots wanted of each arena
 _FIRST_RESERVATION = 4 << 30  # address space for an arena with no limit; outgrowing it costs a copy
 
 
-class PagePool:
+class CachePool:
     """Hands out reference-counted slots. Not thread-safe.
 
     A full page or a snapshot can be given a *name*. It then outlives its last reference, until its room is needed: the

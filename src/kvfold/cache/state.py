@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from kvfold.cache.arena import Arena
-from kvfold.cache.pool import LIVE, SNAPSHOT, Demand, PagePool
+from kvfold.cache.pool import LIVE, SNAPSHOT, CachePool, Demand
 from kvfold.kernels.batch import StateBatch
 
 
@@ -18,7 +18,7 @@ class LiveState:
     those that turned out right.
     """
 
-    def __init__(self, pool: PagePool, group_ids: Sequence[int]) -> None:
+    def __init__(self, pool: CachePool, group_ids: Sequence[int]) -> None:
         self.pool, self.group_ids = pool, group_ids
         self.live = [pool.arenas[index][LIVE] for index in group_ids]
         self.snapshots = [pool.arenas[index][SNAPSHOT] for index in group_ids]

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvfold.cache.arena import Arena
 from kvfold.cache.group import PageGroup
-from kvfold.cache.pool import OPEN, PACKED, Demand, PagePool
+from kvfold.cache.pool import OPEN, PACKED, CachePool, Demand
 from kvfold.cache.state import LiveState, plan_scans
 from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import PAGE
@@ -27,7 +27,7 @@ class PageTable:
     `state`, and the attributes that are indexed by group leave them out.
     """
 
-    def __init__(self, pool: PagePool, groups: Sequence[int] | None = None) -> None:
+    def __init__(self, pool: CachePool, groups: Sequence[int] | None = None) -> None:
         self.pool = pool
         self.all_ids = sorted(range(len(pool.groups)) if groups is None else groups)
         paged = {index: group for index in self.all_ids if isinstance(group := pool.groups[index], PageGroup)}

@@ -15,7 +15,7 @@ from kvfold.cli.documents import read_documents
 from kvfold.cli.fit import check_before_loading
 from kvfold.cli.flags import with_flags
 from kvfold.cli.options import LlmOptions, Thinking
-from kvfold.cli.reply import Files, Sampling, System
+from kvfold.cli.reply import Files, SamplingOptions, System
 from kvfold.cli.saved_chat import MODEL_OPTIONS, load_chat
 from kvfold.cli.session import COMMANDS, WITH_PATHS, Session
 from kvfold.cli.start import head_start
@@ -34,7 +34,7 @@ _KEYS = {
 def chat(
     context: Context,
     options: LlmOptions,
-    sampling: Sampling,
+    sampling: SamplingOptions,
     thinking: Thinking,
     files: Files = None,
     system: System = None,

@@ -28,7 +28,7 @@ System = Annotated[str | None, Option(metavar="TEXT", help="The system message."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingOptions:
     """Keywords of `LLM.generate`. Those left unset come from the model's generation_config.json."""
 
     max_tokens: Annotated[int | None, option("Sampling", "N", "The longest reply.", min=1)] = None
@@ -54,7 +54,7 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def start_reply(llm: "LLM", chat: Chat, sampling: Sampling) -> Generator["Chunk", None, None]:
+def start_reply(llm: "LLM", chat: Chat, sampling: SamplingOptions) -> Generator["Chunk", None, None]:
     return llm.engine.stream(llm.engine.chats.prompt(chat), sampling.arguments())
 
 
@@ -91,7 +91,7 @@ def show(stream: Generator["Chunk", None, None], shown: list[str], *, markdown: 
     return chunk.completion
 
 
-def why_no_answer(reply: "Completion", llm: "LLM", sampling: Sampling) -> str | None:
+def why_no_answer(reply: "Completion", llm: "LLM", sampling: SamplingOptions) -> str | None:
     if reply.content:
         return None
     if reply.finish_reason == "stop":

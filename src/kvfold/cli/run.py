@@ -12,7 +12,7 @@ from kvfold.chat.request import Chat
 from kvfold.cli.documents import question, read_documents
 from kvfold.cli.fit import check_before_loading, with_shares
 from kvfold.cli.options import LlmOptions, Thinking
-from kvfold.cli.reply import Files, Sampling, System, closing_line, opening, show, start_reply, why_no_answer
+from kvfold.cli.reply import Files, SamplingOptions, System, closing_line, opening, show, start_reply, why_no_answer
 from kvfold.cli.start import head_start
 from kvfold.cli.terminal import note, progress_bars
 from kvfold.cli.text import STDIN, read_text
@@ -27,7 +27,7 @@ _DAYS, _START = 32, 2000  # how far back, and by how many characters, a prompt i
 
 def run(
     options: LlmOptions,
-    sampling: Sampling,
+    sampling: SamplingOptions,
     thinking: Thinking,
     prompt: Annotated[str | None, Argument(help="What to ask.", show_default="standard input")] = None,
     files: Files = None,

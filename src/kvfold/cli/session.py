@@ -15,7 +15,7 @@ from kvfold.cli.conversation import Conversation, Messages, Turn
 from kvfold.cli.documents import Document, read_documents
 from kvfold.cli.fit import with_shares
 from kvfold.cli.options import LlmOptions
-from kvfold.cli.reply import Sampling, closing_line, show, start_reply, why_no_answer
+from kvfold.cli.reply import SamplingOptions, closing_line, show, start_reply, why_no_answer
 from kvfold.cli.saved_chat import chat_at, save_chat
 from kvfold.cli.terminal import counted, note, printable
 from kvfold.errors import ContextLengthError, File, KvfoldError
@@ -42,7 +42,7 @@ class Session:
         self,
         llm: "LLM",
         options: LlmOptions,
-        sampling: Sampling,
+        sampling: SamplingOptions,
         conversation: Conversation,
         *,
         think: bool | str | None,

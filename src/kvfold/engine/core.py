@@ -14,7 +14,7 @@ from torch import Tensor
 from kvfold.cache.arena import host_copy
 from kvfold.cache.disk import DiskStore
 from kvfold.cache.names import Names
-from kvfold.cache.pool import PagePool
+from kvfold.cache.pool import CachePool
 from kvfold.cache.prefix import CachedSequence
 from kvfold.cache.table import PageTable
 from kvfold.engine.chats import ChatPrompt, Chats
@@ -78,7 +78,9 @@ class Engine:
         open_slots = max_running(budget) * settings.kv.open_pages + (budget + spare) // PAGE + 1
         held = max((drafter.held_inputs for drafter in self.drafters), default=0)
         groups = [*chain(*caches)]
-        self.pool = PagePool(groups, settings.kv, device, limit=self.kv_memory, open_slots=open_slots, held_inputs=held)
+        self.pool = CachePool(
+            groups, settings.kv, device, limit=self.kv_memory, open_slots=open_slots, held_inputs=held
+        )
         self._capacity = self._longest_sequence()
 
         sampler: Sampler = HostSampler(self.vocab) if device.type == "cpu" else DeviceSampler(self.vocab)

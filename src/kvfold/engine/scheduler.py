@@ -7,7 +7,7 @@ reply's newest token and a preempted request's history are all just backlogs of 
 
 import time
 
-from kvfold.cache.pool import Demand, PagePool
+from kvfold.cache.pool import CachePool, Demand
 from kvfold.engine.request import Counts, Request, Work
 from kvfold.formats.catalog import PAGE
 
@@ -22,7 +22,7 @@ def max_running(budget: int) -> int:
 class Scheduler:
     """Any thread may append to `waiting`. All else is for the thread that is stepping the engine."""
 
-    def __init__(self, pool: PagePool, budget: int, counts: Counts) -> None:
+    def __init__(self, pool: CachePool, budget: int, counts: Counts) -> None:
         self.budget = budget
         self.waiting: list[Request] = []  # the next to run comes first
         self.running: list[Request] = []  # the next to be preempted comes last

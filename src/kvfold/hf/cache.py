@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from kvfold.cache.pool import OPEN, PACKED, PagePool
+from kvfold.cache.pool import OPEN, PACKED, CachePool
 from kvfold.cache.table import PageTable
 from kvfold.errors import KvfoldError
 from kvfold.formats import pages as codec
@@ -54,7 +54,7 @@ class Rows:
         return int(self.real.shape[1])
 
     def start(self, batch: int, device: torch.device) -> None:
-        pool = PagePool(self.shape.groups, self.format, device)
+        pool = CachePool(self.shape.groups, self.format, device)
         self.tables = [PageTable(pool) for _ in range(batch)]
         self.real, self.device = np.zeros((batch, 0), bool), device
 
@@ -121,7 +121,7 @@ class Rows:
         if not self.tables or self.device is None:
             twin.clear()
             return twin
-        source, pool = self.tables[0].pool, PagePool(self.shape.groups, self.format, self.device)
+        source, pool = self.tables[0].pool, CachePool(self.shape.groups, self.format, self.device)
         memo[id(source)] = pool
         memo.update({id(old): new for old, new in zip(source.arenas, pool.arenas, strict=True)})
         twin.tables = copy.deepcopy(self.tables, memo)

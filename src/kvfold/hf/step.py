@@ -18,7 +18,7 @@ CHUNK = 512  # rows in one run of the kernels, which bounds their buffers and th
 
 
 @dataclass(frozen=True)
-class Chunk:
+class RowRange:
     rows: slice
     batches: list[Batch]  # one for each cache group
 
@@ -38,7 +38,7 @@ class Step:
         self.rows, self.shape = rows, real.shape
         self.before = before  # tables that hold the earlier columns, in pages that this step leaves alone
         self.marks = np.concatenate([rows.real, real], axis=1)  # of the cache once this step is done
-        self.chunks: list[Chunk] = []
+        self.chunks: list[RowRange] = []
         counts: list[int] = real.sum(axis=1).tolist()
         for piece in _cut(counts):
             for row, count in piece.items():
@@ -77,7 +77,7 @@ class Step:
 
     def _add(self, batches: list[Batch]) -> None:
         start = self.chunks[-1].rows.stop if self.chunks else 0
-        self.chunks.append(Chunk(slice(start, start + len(batches[0].slots)), batches))
+        self.chunks.append(RowRange(slice(start, start + len(batches[0].slots)), batches))
 
 
 @contextmanager

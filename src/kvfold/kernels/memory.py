@@ -33,7 +33,7 @@ class _Place(threading.local):
     used = 0
 
 
-class Arena:
+class WeightArena:
     """Hands out zeroed memory from shared chunks, so that small matrices lie together in huge pages.
 
     A chunk goes back to the system when the last tensor in it is dropped, so two models must not share one. Each

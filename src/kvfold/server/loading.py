@@ -34,7 +34,7 @@ _SETTINGS = ("max_context", "kv_memory", "kv_dir", "kv_dir_size", "speculate", "
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """How a model is to be loaded."""
 
     claim: Claim = field(default_factory=Claim)
@@ -63,7 +63,7 @@ class Loader:
             free = share * available_memory() if on_cpu else torch.cuda.mem_get_info(self._device)[0]
             self.memory = int(free * 3 / 4)
 
-    def plan(self, name: str, footprint: Footprint) -> Plan:
+    def plan(self, name: str, footprint: Footprint) -> MemoryPlan:
         """Beside other models, one takes half of the budget if it can, so that any two such can run at once."""
         assert self.memory is not None
         asked = None if footprint.encodes and not self._options.single else self._options.arguments.get("max_context")
@@ -73,7 +73,7 @@ class Loader:
             sizes = f"{(footprint.fixed + smallest) / 1e6:,.0f} MB, and the server has {self.memory / 1e6:,.0f} MB"
             raise ApiError(f"{name} needs {sizes}: see --memory", param="model", code="model_too_large")
         if not footprint.groups:
-            return Plan(Claim(footprint.fixed))
+            return MemoryPlan(Claim(footprint.fixed))
         half = self.memory // 2 - footprint.fixed
         share = half if half >= footprint.cache(min(context, _USEFUL_CONTEXT)) else left // 2
         most = min(left, self._kv_memory or max(smallest, left if self._options.single else share))
@@ -81,10 +81,10 @@ class Loader:
         if self._device.type != "cpu":  # where a cache is taken whole, and cannot be lent
             most = most if self._kv_memory else claim.least
             claim = Claim(footprint.fixed + most)
-        return Plan(claim, most, min(context, footprint.longest(most)))
+        return MemoryPlan(claim, most, min(context, footprint.longest(most)))
 
     @offline()
-    def load(self, offer: Offer, plan: Plan, progress: Progress | None = None) -> AnyWorker:
+    def load(self, offer: Offer, plan: MemoryPlan, progress: Progress | None = None) -> AnyWorker:
         def report(stage: str, done: int, total: int) -> None:
             if stage != "prefill" and self.closing:
                 raise KvfoldError("the server is shutting down")
@@ -109,7 +109,7 @@ class Loader:
             logger.info(advice)
         return self._keep(Worker(llm, offer.name, runner=self._runner, usual_context=usual), started)
 
-    def _encoder(self, files: ModelFiles, encoder: EncoderPlan, plan: Plan, progress: Progress) -> EncoderEngine:
+    def _encoder(self, files: ModelFiles, encoder: EncoderPlan, plan: MemoryPlan, progress: Progress) -> EncoderEngine:
         """Beside other models, `max_context` and `weights` are for those that chat."""
         given = self._options.arguments if self._options.single else {}
         return EncoderEngine(

@@ -21,7 +21,7 @@ from kvfold.server.budget import fit_together, share_out
 from kvfold.server.catalog import Catalog, Offer, without_paths
 from kvfold.server.errors import ApiError, Failure, explain, logger
 from kvfold.server.inbox import Lease
-from kvfold.server.loading import AnyWorker, Loader, Plan
+from kvfold.server.loading import AnyWorker, Loader, MemoryPlan
 from kvfold.server.options import RegistryOptions
 from kvfold.server.pulling import pull
 from kvfold.server.service import Accepted, Event, Job, LoadedModel, ModelCard, Pulled, Status
@@ -31,7 +31,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(eq=False)
 class _Loaded:
-    plan: Plan
+    plan: MemoryPlan
     worker: AnyWorker
     keep_alive: float  # seconds
     cache: int = 0  # bytes that it may hold now
@@ -46,7 +46,7 @@ class _Loaded:
 @dataclass(eq=False)
 class _Waiter:
     offer: Offer
-    plan: Plan
+    plan: MemoryPlan
     turn: asyncio.Future[_Loaded]
 
 
@@ -76,7 +76,9 @@ class Registry:
             try:
                 fetch(offer.source, given("revision"), progress)
                 plan = (
-                    self._loader.plan(offer.name, self._catalog.footprint_now(offer)) if self._loader.memory else Plan()
+                    self._loader.plan(offer.name, self._catalog.footprint_now(offer))
+                    if self._loader.memory
+                    else MemoryPlan()
                 )
             except (KvfoldError, OSError) as error:
                 if self._options.single:
@@ -149,9 +151,9 @@ class Registry:
             return replace(card, max_context=min(card.max_context, (await self._plan(offer)).context or 2**31))
         return card
 
-    async def _plan(self, offer: Offer) -> Plan:
+    async def _plan(self, offer: Offer) -> MemoryPlan:
         if self._loader.memory is None:
-            return Plan()
+            return MemoryPlan()
         try:
             footprint = await self._catalog.footprint(offer)
         except (KvfoldError, OSError) as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvfold.cache.group import Group
-from kvfold.cache.pool import PagePool
+from kvfold.cache.pool import CachePool
 from kvfold.cache.table import PageTable, plan
 from kvfold.engine.request import Request, Work
 from kvfold.engine.sampling import Sampler
@@ -21,7 +21,7 @@ Drafts = dict[Request, list[int]]
 class Workspace:
     """What the engine lends a drafter."""
 
-    pool: PagePool
+    pool: CachePool
     groups: range  # the pool's groups that were made for `Drafter.groups`
     sampler: Sampler
     decoder: Decoder  # the real model's

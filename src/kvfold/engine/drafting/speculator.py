@@ -22,7 +22,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1, 64  # steps between trial guesses, where draft
 
 @dataclass(slots=True)
 class _Record:
-    """One request's luck with one drafter."""
+    """How many of one drafter's tokens a request has accepted lately."""
 
     hits: float = 1.4
     misses: float = 0.6

@@ -17,7 +17,7 @@ from kvfold.formats.weights import FLOAT_FORMATS, Quantized, quantize
 from kvfold.kernels.backend import Backend, Program, check_rows
 from kvfold.kernels.cpu.cores import available_cores
 from kvfold.kernels.instructions import Instruction
-from kvfold.kernels.memory import Arena, reserve
+from kvfold.kernels.memory import WeightArena, reserve
 from kvfold.kernels.weight import Weight
 from kvfold.zeros import ReadyZeros
 
@@ -44,7 +44,7 @@ class CpuBackend(Backend):
         self.arithmetic = f"cpu-{ARITHMETIC_VERSION}-{platform.machine()}-{self.path}"
         self.threads = threads or available_cores()
         self._machine = _native.Machine(self.path, self.threads)
-        self._arena = Arena()
+        self._arena = WeightArena()
 
     def new_weight(self, format: WeightFormat, rows: int, columns: int, stack: int = 1) -> Weight:
         size = _native.matrix_bytes(format, rows, columns)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvfold.cache.pool import PagePool
+from kvfold.cache.pool import CachePool
 from kvfold.cache.table import PageTable, plan
 from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import kv_format
@@ -37,7 +37,7 @@ def measure_inputs(
     spec, backend, recorder = model.spec, model.backend, model.recorder(max(map(len, sequences)))
     recorded = spec.record_embedding(recorder) + spec.record_body(recorder) + spec.record_tail(recorder)
     steps = [(op, backend.compile([op])) for op in recorded]
-    pool = PagePool(model.spec.cache_groups, kv_format("f16"), backend.device)
+    pool = CachePool(model.spec.cache_groups, kv_format("f16"), backend.device)
     squares: dict[Weight, Tensor] = {}
     for index, ids in enumerate(sequences):
         rows, table = len(ids), PageTable(pool)

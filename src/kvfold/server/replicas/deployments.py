@@ -24,7 +24,7 @@ from kvfold.server.names import named_models
 from kvfold.server.options import API_KEY_VARIABLE, DRAIN_SECONDS, RegistryOptions, ServerOptions
 from kvfold.server.replicas.client import ReplicaService
 from kvfold.server.replicas.loopback import bind_replica_to_node
-from kvfold.server.replicas.pacing import Pace
+from kvfold.server.replicas.pacing import Backpressure
 from kvfold.server.replicas.router import PrefixRouter
 from kvfold.server.run import freeze_imports
 from kvfold.server.service import BATCH_SIZE, Delta, Event, Job, ModelCard, Pulled, Status
@@ -57,13 +57,13 @@ class Replica:
         threads = min(cpus, available_cores())  # Ray counts hardware threads
         options = replace(options, arguments={**options.arguments, "threads": threads})
         self._registry = Registry(options, replica=context.replica_id.unique_id, share=min(1, cpus / _node_cpus()))
-        self._paces: WeakValueDictionary[str, Pace] = WeakValueDictionary()  # each lasts as long as its stream
+        self._paces: WeakValueDictionary[str, Backpressure] = WeakValueDictionary()  # each lasts as long as its stream
         freeze_imports()
         self._registry.prepare()
 
     async def generate(self, job: Job, stream: str | None) -> AsyncGenerator[list[Event]]:
         """With a name for the `stream`, it keeps pace with the front's reports."""
-        pace = None if stream is None else self._paces.setdefault(stream, Pace())
+        pace = None if stream is None else self._paces.setdefault(stream, Backpressure())
         async with aclosing(self._registry.generate(job)) as batches:
             async for events in batches:
                 yield events

@@ -9,7 +9,7 @@ MAX_UNREAD = 4096  # events
 REPORT_EVERY = MAX_UNREAD // 4  # so most replies need no report, and a lost one is made good by the next
 
 
-class Pace:
+class Backpressure:
     """The replica's side of one stream."""
 
     def __init__(self) -> None:
