@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvfold
 from kvfold.cli.options import DEFAULT_MODEL
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 from kvfold.formats.catalog import KV_FORMATS
 from kvfold.formats.weight_format import WEIGHT_FORMATS
 from kvfold.measure.charts import chart

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 from kvfold.formats.weight_format import INT4, INT8
 from kvfold.formats.weights import quantize
 from kvfold.models.compute.calibration import input_squares

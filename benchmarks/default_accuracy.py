@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import accuracy, gguf_accuracy
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ import kvfold
 from benchmarks.loading import megabytes
 from benchmarks.race.course import BENCHES, THINKER, llama
 from benchmarks.race.worker import Worker
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 from kvfold.kernels.memory import release_freed
 from kvfold.models import Tokenizer, load_tokenizer
 

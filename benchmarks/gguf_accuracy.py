@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.accuracy import divergence, first_ids
 from kvfold.cli.options import DEFAULT_MODEL
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 
 TOKENS = 512
 

@@ -14,7 +14,7 @@ from statistics import median
 from time import perf_counter
 
 from benchmarks.speculation.__main__ import ask, serving
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 from kvfold.models import load_tokenizer
 
 TOKENS = 4000

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.accuracy import divergence, exact_logprobs, figure, first_ids, print_row
 from kvfold.cli.convert import calibration
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 from kvfold.kernels import get_backend
 from kvfold.measure.charts import chart
 from kvfold.models import load_model, save_converted

@@ -12,7 +12,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import kvfold
 from benchmarks.encoders import cosines
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 
 EMBEDDERS = (
     "sentence-transformers/all-MiniLM-L6-v2",

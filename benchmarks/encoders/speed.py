@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 
 import kvfold
 from benchmarks.encoders import cosines
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 from kvfold.kernels import get_backend
 
 MODEL, TEXTS, BATCHES = "sentence-transformers/all-MiniLM-L6-v2", 64, (1, 4, 16)

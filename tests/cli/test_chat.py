@@ -145,7 +145,7 @@ def test_a_chat_keeps_its_date_and_run_says_when_the_date_cost_it_the_cache(kvfo
     run = "run", "Why?", "-m", "m", "--max-tokens", 6, "--file", "doc"
     kvfold("chat", "-m", "m", "--max-tokens", 6, stdin=f"{TEXT}\n/save chat.json".encode())
     assert "holds the date" not in kvfold(*run).err
-    for module in ("models.text.template", "cli.run", "cli.conversation"):
+    for module in ("models.text.template", "cli.run", "conversation.turns"):
         monkeypatch.setattr(sys.modules[f"kvfold.{module}"], "datetime", Tomorrow)
     assert "cached)" in kvfold("chat", "--resume", "chat.json", "--max-tokens", 6, stdin=b"two").err
     assert ["holds the date" in kvfold(*run).err for _ in range(2)] == [True, False]

@@ -116,7 +116,7 @@ def test_names_that_are_not_utf8_are_read_and_ignored_like_any_other():
 
 @pytest.mark.parametrize(("name", "kind"), [("photo.bmp", "an image (image/bmp)"), ("photo", "a binary file")])
 def test_a_file_that_is_not_text_is_called_what_it_is(kvfold, name, kind):
-    write({name: b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"})
+    write({name: b"BM\x36\0\0\0\0\0"})
     kvfold("run", "Why?", "--file", name).assert_refused(f"{name} is {kind}")
 
 

@@ -1,10 +1,11 @@
 import io
+import warnings
 import zlib
 
 import pytest
 
 from kvfold import KvfoldError
-from kvfold.cli.pdf import read_pdf
+from kvfold.conversation.pdf import read_pdf
 from kvfold.errors import File
 from tests.cli.pdfs import PICTURE, lines, packed, page, pdf
 
@@ -12,7 +13,7 @@ LOCK = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <{'11' * 32}> /U <{'22
 
 
 def read(data):
-    return read_pdf(io.BufferedReader(io.BytesIO(data)), File("a.pdf"))
+    return read_pdf(io.BufferedReader(io.BytesIO(data)), File("a.pdf"), warnings.warn)
 
 
 @pytest.mark.parametrize("rows", [["340", "560", "780"], ["3", "5", "7"], ["Nuts 340", "Bolts 560", "Pins 780"]])
@@ -102,9 +103,9 @@ def bomb():
     ],
 )
 def test_a_small_file_that_unpacks_to_gigabytes_is_refused(monkeypatch, bomb, limit, value, cause):
-    monkeypatch.setattr(f"kvfold.cli.pdf.{limit}", value)
-    monkeypatch.setattr("kvfold.cli.pdf._MEMORY_PER_BYTE", 0)
-    monkeypatch.setattr("kvfold.cli.pdf._SECONDS_PER_BYTE", 0)
+    monkeypatch.setattr(f"kvfold.conversation.pdf.{limit}", value)
+    monkeypatch.setattr("kvfold.conversation.pdf._MEMORY_PER_BYTE", 0)
+    monkeypatch.setattr("kvfold.conversation.pdf._SECONDS_PER_BYTE", 0)
     with pytest.raises(KvfoldError, match=cause) as refused:
         read(bomb)
     assert refused.value.file == "a.pdf"

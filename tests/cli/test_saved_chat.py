@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kvfold import KvfoldError
-from kvfold.cli.saved_chat import load_chat, save_chat
+from kvfold.conversation.saved import load_chat, save_chat
 
 GOLDEN = Path(__file__).with_name("golden") / "chat.json"
 GOLDEN_2 = GOLDEN.with_name("chat_2.json")

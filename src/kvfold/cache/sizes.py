@@ -29,6 +29,14 @@ def parse_size(size: int | float | str, option: str) -> int:
     return count
 
 
+def format_size(count: float) -> str:
+    """Bytes, in decimal units."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process could still take: what the machine has free, within every limit that is set on it."""
     import psutil  # only here: a GPU engine never asks

@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kvfold.cache.folder import Namespace, clear, list_namespaces
+from kvfold.cache.sizes import format_size
 from kvfold.cli.options import KvDir, default_kv_dir
 from kvfold.cli.report import Json, print_json, print_table
-from kvfold.cli.terminal import printable, size
+from kvfold.cli.terminal import printable
 from kvfold.errors import KvfoldError
 
 _SHOWN = ("model", "weights", "kv", "path")
@@ -43,7 +44,7 @@ def cache(
             clear(namespace)
     pages, total = sum(namespace.pages for namespace in namespaces), sum(namespace.bytes for namespace in namespaces)
     snapshots = sum(namespace.snapshots for namespace in namespaces)
-    stored = f"{pages:,} pages" + (f" and {snapshots:,} snapshots" if snapshots else "") + f" ({size(total)})"
+    stored = f"{pages:,} pages" + (f" and {snapshots:,} snapshots" if snapshots else "") + f" ({format_size(total)})"
     if json:
         models = [_describe(namespace) for namespace in namespaces]
         print_json(kv_dir=str(root), pages=pages, snapshots=snapshots, bytes=total, models=models)
@@ -71,4 +72,4 @@ def _describe(namespace: Namespace) -> dict[str, object]:
 def _cells(namespace: Namespace) -> list[str]:
     about = (printable(str(namespace.about.get(name, "?"))) for name in _SHOWN)
     used = f"{datetime.fromtimestamp(namespace.last_used):%Y-%m-%d %H:%M}"
-    return [*about, f"{namespace.pages:,}", f"{namespace.snapshots:,}", size(namespace.bytes), used]
+    return [*about, f"{namespace.pages:,}", f"{namespace.snapshots:,}", format_size(namespace.bytes), used]

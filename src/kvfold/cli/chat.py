@@ -10,17 +10,17 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from kvfold.cli.conversation import Conversation
 from kvfold.cli.documents import read_documents
 from kvfold.cli.fit import check_before_loading
 from kvfold.cli.flags import with_flags
 from kvfold.cli.options import LlmOptions, Thinking
 from kvfold.cli.reply import Files, SamplingOptions, System
-from kvfold.cli.saved_chat import MODEL_OPTIONS, load_chat
 from kvfold.cli.session import COMMANDS, WITH_PATHS, Session
 from kvfold.cli.start import head_start
 from kvfold.cli.terminal import note, progress_bars
-from kvfold.cli.text import STDIN, read_text
+from kvfold.conversation.saved import MODEL_OPTIONS, load_chat
+from kvfold.conversation.text import STDIN, read_text
+from kvfold.conversation.turns import Conversation
 from kvfold.errors import KvfoldError
 
 _KEYS = {

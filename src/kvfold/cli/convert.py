@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from kvfold.cache.sizes import format_size
 from kvfold.cli.options import DEFAULT_MODEL, Model, Revision, Threads, Weights
-from kvfold.cli.terminal import note, progress_bars, size
-from kvfold.cli.text import read_text
+from kvfold.cli.terminal import note, progress_bars
+from kvfold.conversation.text import read_text
 from kvfold.errors import File, KvfoldError
 from kvfold.formats.weight_format import weight_format
 
@@ -76,7 +77,7 @@ def convert(
             watch=original.watch(),
             progress=progress,
         )
-    note(f"wrote {out}: {size(loaded.weight_bytes)} of {'calibrated ' * calibrate}{loaded.weights} weights")
+    note(f"wrote {out}: {format_size(loaded.weight_bytes)} of {'calibrated ' * calibrate}{loaded.weights} weights")
 
 
 def calibration(model: str, text: str | None, **options: Any) -> dict[str, "Tensor"]:

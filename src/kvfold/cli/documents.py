@@ -1,46 +1,20 @@
 """From what `--file` names to documents: text files and PDFs, which a folder or a glob may hold, and images."""
 
-import codecs
-import io
-import mimetypes
 import os
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kvfold.cli.terminal import counted, note, shares
-from kvfold.cli.text import MAX_CHARACTERS, STDIN, decode, name_of, opened
 from kvfold.cli.walk import is_glob, walk
+from kvfold.conversation.document import Document, is_binary, read_document, read_text_or_pdf
+from kvfold.conversation.text import MAX_CHARACTERS, STDIN, name_of, opened
 from kvfold.errors import File, KvfoldError
-from kvfold.images import MAX_BYTES, Image, is_image
 from kvfold.paths import short_path
 
 _MOST_WARNINGS = 5
-
-
-@dataclass(frozen=True)
-class Document:
-    name: str
-    text: str
-    named: bool = True  # whether the model is told the name
-    image: Image | None = None  # in place of a text
-
-    def for_model(self) -> str:
-        return f'<file name="{self.name}">\n{self.text.rstrip()}\n</file>' if self.named else self.text
-
-
-def question(documents: Iterable[Document], text: str) -> dict[str, Any]:
-    """A user's message. The documents come first, so that another question about them finds them cached."""
-    parts: list[dict[str, Any]] = []
-    for is_text, run in groupby([*documents, Document("", text, named=False)], lambda each: each.image is None):
-        if is_text:
-            parts.append({"type": "text", "text": "\n\n".join(each.for_model().rstrip() for each in run)})
-        else:
-            parts += [{"type": "image", "image": each.image} for each in run]
-    return {"role": "user", "content": parts if len(parts) > 1 else parts[0]["text"]}
 
 
 def read_documents(sources: Sequence[str]) -> list[Document]:
@@ -75,49 +49,7 @@ def _name(path: Path) -> str:
 
 def _read_one(path: Path) -> Document:
     with opened(path) as stream:
-        if is_image(stream.peek()):
-            return _read_image(path, stream)
-        if _is_binary(path, stream):
-            readable = "UTF-8 text, PDF, PNG, JPEG, WebP and GIF"
-            raise KvfoldError(name_of(path), f" is {_binary_kind(path)}, and only {readable} can be read")
-        document = _read(path, stream)
-    if not document.text.strip():
-        raise KvfoldError(name_of(path), " is empty")
-    return document
-
-
-def _read_image(path: Path, stream: io.BufferedReader) -> Document:
-    try:
-        (image := Image.of(stream.read(MAX_BYTES + 1))).decode()
-    except KvfoldError as error:
-        raise KvfoldError(name_of(path), ": ", *error.args) from error
-    return Document(_name(path), "", image=image)
-
-
-def _binary_kind(path: Path) -> str:
-    media_type = mimetypes.guess_type(path)[0] or ""
-    kinds = {"image": "an image", "audio": "a sound recording", "video": "a video", "application": "a binary file"}
-    kind = kinds.get(media_type.partition("/")[0])
-    return f"{kind} ({media_type})" if kind else "a binary file or UTF-16"
-
-
-def _read(path: Path, stream: io.BufferedReader) -> Document:
-    if _is_pdf(path, stream):
-        from kvfold.cli.pdf import read_pdf
-
-        return Document(_name(path), read_pdf(stream, name_of(path)))
-    return Document(_name(path), decode(stream, name_of(path)), named=False)
-
-
-def _is_pdf(path: Path, stream: io.BufferedReader) -> bool:
-    return path.suffix.lower() == ".pdf" or stream.peek().startswith(b"%PDF-")
-
-
-def _is_binary(path: Path, stream: io.BufferedReader) -> bool:
-    """By git's rule. UTF-16 has NULs too, but it is someone's text, so it deserves a warning."""
-    start = stream.peek()
-    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return b"\0" in start and not is_utf16 and not _is_pdf(path, stream)
+        return replace(read_document(stream, name_of(path), warnings.warn), name=_name(path))
 
 
 def _read_many(source: Path, taken: set[str]) -> Iterator[Document]:
@@ -153,9 +85,9 @@ def _read_found(path: Path) -> Document | str | KvfoldError:
     """The document, or the kind of file that is skipped, or why it cannot be read."""
     try:
         with opened(path.absolute() if path == STDIN else path) as stream:
-            if _is_binary(path, stream):
+            if is_binary(stream, File(path)):
                 return "binary file"
-            document = _read(path, stream)
+            document = read_text_or_pdf(stream, File(path), warnings.warn)
     except KvfoldError as error:
         return error
-    return replace(document, named=True) if document.text.strip() else "empty file"
+    return replace(document, name=_name(path), named=True) if document.text.strip() else "empty file"

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from kvfold.cache.sizes import format_size
 from kvfold.cli.options import DEFAULT_MODEL, Device, Model, Revision, Threads, option
 from kvfold.cli.report import Json, KvList, Plot, WeightsList, kv_list, print_json, print_table, weights_list
-from kvfold.cli.terminal import printable, progress_bars, size
-from kvfold.cli.text import read_text
+from kvfold.cli.terminal import printable, progress_bars
+from kvfold.conversation.text import read_text
 from kvfold.errors import KvfoldError
 from kvfold.formats.weight_format import WEIGHT_FORMATS, weight_format
 from kvfold.measure.charts import check_chart, draw_accuracy
@@ -126,6 +127,6 @@ def _flags(row: "Accuracy") -> str:
 
 def _cells(row: "Accuracy", passkeys: int) -> list[str]:
     found = [" ".join(f"{round(share * passkeys)}/{passkeys}" for share in row.passkeys.values())]
-    sizes = size(row.weight_bytes), size(row.bytes_per_token)
+    sizes = format_size(row.weight_bytes), format_size(row.bytes_per_token)
     scores = f"{row.kl:.5f}", f"{row.top1:.1%}", f"{row.perplexity:,.3f}"
     return [row.weights, row.kv, *sizes, *scores, *(found if row.passkeys else ())]

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from math import ceil
 from typing import TYPE_CHECKING
 
-from kvfold.cli.documents import Document
 from kvfold.cli.options import LlmOptions
 from kvfold.cli.terminal import progress_bars, shares
+from kvfold.conversation.document import Document
 from kvfold.errors import ContextLengthError
 
 if TYPE_CHECKING:

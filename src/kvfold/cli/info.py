@@ -4,9 +4,8 @@ import platform
 from importlib.metadata import version
 
 from kvfold import __version__
-from kvfold.cache.sizes import available_memory
+from kvfold.cache.sizes import available_memory, format_size
 from kvfold.cli.options import Device, Threads, default_kv_dir
-from kvfold.cli.terminal import size
 
 
 def info(device: Device = "auto", threads: Threads = None) -> None:
@@ -21,7 +20,7 @@ def info(device: Device = "auto", threads: Threads = None) -> None:
         "path": backend.path,
         "CPU paths": ", ".join(supported_isas()),
         "threads": backend.threads,
-        "free memory": size(available_memory()),
+        "free memory": format_size(available_memory()),
         "disk cache": default_kv_dir(),
         "system": platform.platform(),
         "python": platform.python_version(),

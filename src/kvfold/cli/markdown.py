@@ -18,8 +18,8 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from kvfold.cli.markup import content, parse
 from kvfold.cli.terminal import printable
+from kvfold.conversation.markup import content, parse
 
 _LONG_LINES, _LONG_CHARACTERS = 40, 4000
 _FRAME_SECONDS = 0.04

@@ -4,10 +4,11 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvfold.cache.sizes import format_size
 from kvfold.cli.flags import with_flags
 from kvfold.cli.options import DEFAULT_MODEL
 from kvfold.cli.report import Json, print_json
-from kvfold.cli.terminal import printable, size
+from kvfold.cli.terminal import printable
 from kvfold.errors import Detail, File, KvfoldError
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def models(json: Json = False) -> None:
         print(f"There are no models in the hub's cache, Ollama or LM Studio. `kvfold chat` fetches {DEFAULT_MODEL}.")
         return
     rows = [("model", "size", "from", "runs")]
-    rows += [(_pasteable(model.name), size(model.bytes), model.source, _verdict(model)) for model in found]
+    rows += [(_pasteable(model.name), format_size(model.bytes), model.source, _verdict(model)) for model in found]
     width = max(len(row[0]) for row in rows)
     for name, taken, source, verdict in rows:  # not a table: a long reason would pad every row until it wrapped
         print(printable(f"{name:<{width}}  {taken:>8}  {source:<9}  {verdict}"))

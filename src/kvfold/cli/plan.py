@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from kvfold.cache.sizes import available_memory, parse_size
+from kvfold.cache.sizes import available_memory, format_size, parse_size
 from kvfold.cli.options import DEFAULT_MODEL, Model, Revision
 from kvfold.cli.report import Json, KvList, WeightsList, kv_list, print_json, print_table, weights_list
-from kvfold.cli.terminal import printable, progress_bars, size
+from kvfold.cli.terminal import printable, progress_bars
 from kvfold.errors import KvfoldError
 
 
@@ -47,20 +47,18 @@ def plan(
     print(f"{printable(model)}: {spec.family}, {layers} layers, a context of up to {spec.max_context:,} tokens\n")
     print_table(
         ["cache", "a token", f"{result.context:,} tokens"],
-        ([name, size(cache.bytes_per_token), size(cache.bytes)] for name, cache in result.kv.items()),
+        ([name, format_size(cache.bytes_per_token), format_size(cache.bytes)] for name, cache in result.kv.items()),
     )
     if result.state_bytes:
-        print(f"\nThat includes {size(result.state_bytes)} of recurrent state, which a sequence takes at any length.")
-    print(f"\nThe longest context in {size(room)}{'' if given else ' of free memory'}, by cache format:\n")
+        print(f"\nThat includes {format_size(result.state_bytes)} of recurrent state, for a sequence of any length.")
+    print(f"\nThe longest context in {format_size(room)}{'' if given else ' of free memory'}, by cache format:\n")
     longest = {name: [cache.longest_context[name] for cache in result.kv.values()] for name in result.weights}
     print_table(
         ["weights", "size", *caches],
         (
-            [name, size(result.weights[name]), *(f"{n:,}" if n else "-" for n in longest[name])]
+            [name, format_size(result.weights[name]), *(f"{n:,}" if n else "-" for n in longest[name])]
             for name in result.weights
         ),
     )
     if result.disk_bytes:
-        print(
-            f"\nAnother {size(result.disk_bytes)} of per-layer embeddings stay on disk, and are read a row at a time."
-        )
+        print(f"\nAnother {format_size(result.disk_bytes)} of per-layer embeddings stay on disk, read a row at a time.")

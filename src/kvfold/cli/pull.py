@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Argument
 
+from kvfold.cache.sizes import format_size
 from kvfold.cli.options import Revision
-from kvfold.cli.terminal import note, progress_bars, size
+from kvfold.cli.terminal import note, progress_bars
 
 
 def pull(
@@ -20,5 +21,5 @@ def pull(
     with progress_bars() as progress:
         files = fetch(name, revision, progress)
     command = "serve" if check_runs(files) is None else "chat"
-    taken = size(sum(path.stat().st_size for path in files.paths()))
+    taken = format_size(sum(path.stat().st_size for path in files.paths()))
     note(f"{model} is ready ({taken}): try `kvfold {command} -m {model}{f' --revision {revision}' * bool(revision)}`")

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from kvfold.cache.sizes import format_size
 from kvfold.chat.request import Chat
 from kvfold.cli.options import option
-from kvfold.cli.terminal import dimmed, printable, size
+from kvfold.cli.terminal import dimmed, printable
 
 if TYPE_CHECKING:
     from kvfold.engine import LLM, Chunk, Completion
@@ -48,10 +49,6 @@ class SamplingOptions:
         from kvfold.engine.options import Options
 
         Options.resolve(self.arguments(), {}, vocab=0)
-
-
-def opening(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
 
 
 def start_reply(llm: "LLM", chat: Chat, sampling: SamplingOptions) -> Generator["Chunk", None, None]:
@@ -111,4 +108,4 @@ def closing_line(reply: "Completion", llm: "LLM") -> str:
     prompt = f"prompt: {reply.prompt_tokens:,} tokens{cached} in {reply.timings.prefill:.2f} s"
     # The engine's own count would leave out the open page, which it has freed by now.
     held = cache_bytes(llm.engine.model.spec, llm.kv, reply.prompt_tokens + made - 1)
-    return f"[{prompt} | reply: {made:,} tokens{rate}{cut} | {llm.kv} cache: {size(held)}]"
+    return f"[{prompt} | reply: {made:,} tokens{rate}{cut} | {llm.kv} cache: {format_size(held)}]"

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from kvfold.chat.request import Chat
-from kvfold.cli.documents import question, read_documents
+from kvfold.cli.documents import read_documents
 from kvfold.cli.fit import check_before_loading, with_shares
 from kvfold.cli.options import LlmOptions, Thinking
-from kvfold.cli.reply import Files, SamplingOptions, System, closing_line, opening, show, start_reply, why_no_answer
+from kvfold.cli.reply import Files, SamplingOptions, System, closing_line, show, start_reply, why_no_answer
 from kvfold.cli.start import head_start
 from kvfold.cli.terminal import note, progress_bars
-from kvfold.cli.text import STDIN, read_text
+from kvfold.conversation.document import opening, question
+from kvfold.conversation.text import STDIN, read_text
 from kvfold.errors import KvfoldError
 from kvfold.formats.catalog import PAGE
 

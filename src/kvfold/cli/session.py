@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvfold.chat.request import Chat
-from kvfold.cli.conversation import Conversation, Messages, Turn
-from kvfold.cli.documents import Document, read_documents
+from kvfold.cli.documents import read_documents
 from kvfold.cli.fit import with_shares
 from kvfold.cli.options import LlmOptions
 from kvfold.cli.reply import SamplingOptions, closing_line, show, start_reply, why_no_answer
-from kvfold.cli.saved_chat import chat_at, save_chat
 from kvfold.cli.terminal import counted, note, printable
+from kvfold.conversation.document import Document
+from kvfold.conversation.saved import chat_at, save_chat
+from kvfold.conversation.turns import Conversation, Messages, Turn
 from kvfold.errors import ContextLengthError, File, KvfoldError
 
 if TYPE_CHECKING:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from kvfold.cache.sizes import format_size
+
 # Control characters in a model's reply or a file's name could drive the terminal. Tab and newline are text.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
 _CONTROLS |= {0xDC00 + byte: f"\\x{byte:02x}" for byte in range(128, 256)}  # the bytes of a name that is not UTF-8
@@ -27,14 +29,6 @@ def dimmed(text: str) -> str:
 def note(message: str) -> None:
     """Write one line."""
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
-
-
-def size(count: float) -> str:
-    """Bytes, in decimal units."""
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"
 
 
 def counted(count: int, noun: str) -> str:
@@ -68,7 +62,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
                 tasks[stage] = bars.add_task(printable(stage), total=total, completed=done, amount="")
                 bars.start()
             speed = next(task.speed for task in bars.tasks if task.id == tasks[stage])
-            amount = f"{size(done)} of {size(total)}" + (f" at {size(speed)}/s" if speed else "")
+            amount = f"{format_size(done)} of {format_size(total)}" + (f" at {format_size(speed)}/s" if speed else "")
             bars.update(tasks[stage], completed=done, total=total, amount=amount if stage == "download" else "")
         elif stage in tasks:
             bars.remove_task(tasks.pop(stage))

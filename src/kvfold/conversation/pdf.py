@@ -4,12 +4,12 @@ import io
 import json
 import subprocess
 import sys
-import warnings
+from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 
-from kvfold.cli.terminal import size
-from kvfold.cli.text import MAX_CHARACTERS
+from kvfold.cache.sizes import format_size
+from kvfold.conversation.text import MAX_CHARACTERS
 from kvfold.errors import File, KvfoldError
 
 MAX_BYTES = 10**9
@@ -19,7 +19,7 @@ _SECONDS, _SECONDS_PER_BYTE = 10.0, 10e-6
 _MOST_RANGES = 20
 
 
-def read_pdf(stream: io.BufferedReader, name: File) -> str:
+def read_pdf(stream: io.BufferedReader, name: File, warn: Callable[[str], None]) -> str:
     """Its pages in order, with an empty line between them. A warning names those that gave no text."""
     pages = _pages(stream, name)
     texts = [text for text, _ in pages if text]
@@ -34,7 +34,7 @@ def read_pdf(stream: io.BufferedReader, name: File) -> str:
     blank = [number for number, (text, is_scan) in enumerate(pages, 1) if not (text or is_scan)]
     causes = (scanned, "scanned or a picture, with a stamp or a caption at most"), (blank, "blank or damaged")
     if missing := [f"{_ranges(numbers)} ({cause})" for numbers, cause in causes if numbers]:
-        warnings.warn(f"{name} gave no text for {' or '.join(missing)}", stacklevel=1)
+        warn(f"{name} gave no text for {' or '.join(missing)}")
     return "\n\n".join(texts)
 
 
@@ -44,7 +44,7 @@ def _pages(stream: io.BufferedReader, name: File) -> list[tuple[str, bool]]:
     while piece := stream.read(1 << 20):
         data += piece
         if len(data) > MAX_BYTES:
-            raise KvfoldError(name, f" is larger than the limit of {size(MAX_BYTES)} for a PDF")
+            raise KvfoldError(name, f" is larger than the limit of {format_size(MAX_BYTES)} for a PDF")
     memory, seconds = _MEMORY + _MEMORY_PER_BYTE * len(data), _SECONDS + _SECONDS_PER_BYTE * len(data)
     # As a script it starts without importing kvfold, and -P keeps its neighbours from hiding other modules.
     script = Path(__file__).with_name("pdf_reader.py")
@@ -59,7 +59,7 @@ def _pages(stream: io.BufferedReader, name: File) -> list[tuple[str, bool]]:
             "encrypted": " is an encrypted PDF: save a copy that needs no password",
             "damaged": " is damaged, or is not a PDF",
             "characters": f" is longer than the limit of {MAX_CHARACTERS:,} characters",
-            "memory": f" unpacks to more than the limit of {size(memory)} for a PDF of its size",
+            "memory": f" unpacks to more than the limit of {format_size(memory)} for a PDF of its size",
             "time": f" takes longer to read than the limit of {seconds:.0f} seconds for a PDF of its size",
         }
         raise KvfoldError(name, refusals[result])

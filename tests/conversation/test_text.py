@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kvfold import KvfoldError
-from kvfold.cli.text import read_text
+from kvfold.conversation.text import read_text
 
 TEXT = "Café 长文档 🙂\n\nsecond\u2028line\n"
 
@@ -32,7 +32,7 @@ def test_an_unreadable_path_is_named(tmp_path, name, cause):
 
 
 def test_the_limit_is_exact_and_ends_an_endless_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvfold.cli.text.MAX_CHARACTERS", 5)
+    monkeypatch.setattr("kvfold.conversation.text.MAX_CHARACTERS", 5)
     (tmp_path / "doc").write_text("12345")
     assert read_text(tmp_path / "doc") == "12345"
     (tmp_path / "doc").write_text("123456")

@@ -7,8 +7,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from kvfold.cli.documents import Document, question
-from kvfold.cli.reply import opening
+from kvfold.conversation.document import Document, opening, question
 
 Messages = list[dict[str, Any]]
 _REPLY_TOKENS = 2048  # the room that is kept for a reply with no --max-tokens

@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import pytest
 
-from kvfold.cli.conversation import Conversation, Turn
-from kvfold.cli.documents import Document
+from kvfold.conversation.document import Document
+from kvfold.conversation.turns import Conversation, Turn
 
 
 def count(messages):

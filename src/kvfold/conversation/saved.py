@@ -10,10 +10,9 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
-from kvfold.cli.conversation import Conversation, Turn
-from kvfold.cli.documents import Document
-from kvfold.cli.reply import opening
-from kvfold.cli.text import read_text
+from kvfold.conversation.document import Document, opening
+from kvfold.conversation.text import read_text
+from kvfold.conversation.turns import Conversation, Turn
 from kvfold.errors import File, KvfoldError
 from kvfold.images import Image
 
@@ -65,7 +64,7 @@ def load_chat(path: Path) -> tuple[Conversation, dict[str, Any]]:
         json.dumps(fields, ensure_ascii=False).encode()  # JSON can spell half a character, which no model reads
         if (version := _get(fields, "version", int)) not in range(1, VERSION + 1):
             raise KvfoldError(File(path), f" is a chat of version {version}, and this kvfold reads up to {VERSION}")
-        saved, conversation = _get(fields, "options", dict, {}), _conversation(fields)
+        saved, conversation = _get(fields, "options", dict, {}), read_conversation(fields)
         written = datetime.fromtimestamp(path.stat().st_mtime).isoformat()  # the best guess, for version 1
         conversation.began = datetime.fromisoformat(_get(fields, "began", str, written))
         return conversation, {name: _get(saved, name, kind) for name, kind in OPTIONS.items() if name in saved}
@@ -73,7 +72,7 @@ def load_chat(path: Path) -> tuple[Conversation, dict[str, Any]]:
         raise KvfoldError(File(path), f" is not a saved chat: {error}") from error
 
 
-def _conversation(fields: dict[str, Any]) -> Conversation:
+def read_conversation(fields: dict[str, Any]) -> Conversation:
     messages = _get(fields, "messages", list)
     roles = [_get(message, "role", str, where=f"messages[{index}]") for index, message in enumerate(messages)]
     texts = [_get(message, "content", str, where=f"messages[{index}]") for index, message in enumerate(messages)]
