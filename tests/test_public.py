@@ -6,7 +6,6 @@ After adding to the public surface, rewrite it with `python -m tests.test_public
 import dataclasses
 import enum
 import inspect
-import re
 from pathlib import Path
 
 import typer
@@ -21,8 +20,8 @@ from kvfold.server.options import ServerOptions
 from kvfold.server.replicas import application
 
 PINNED = Path(__file__).with_name("public.txt")
-MANUAL = {word for page in PINNED.parents[1].glob("docs/*.md") for word in re.findall(r"[`.](\w+)", page.read_text())}
-MANUAL -= {"engine"}  # mentioned as a package, while `LLM.engine` is internal
+# Every other member of an exported class is public, so a new one has to be pinned or be listed here.
+INTERNAL = {"kvfold.LLM.engine", "kvfold.KvfoldError.spell"}
 
 
 def describe_call(name, function):
@@ -47,8 +46,7 @@ def describe(name, thing):
             yield from describe_call(name, thing.__init__)
         for member in dir(thing):
             owner = next(base for base in thing.__mro__ if member in vars(base))
-            # kvfold's other members of a class are internal unless the manual mentions them.
-            if owner.__module__.startswith("kvfold") and member[0] != "_" and member in MANUAL:
+            if owner.__module__.startswith("kvfold") and member[0] != "_" and f"{name}.{member}" not in INTERNAL:
                 value = getattr(thing, member)
                 yield from describe_call(f"{name}.{member}", value) if callable(value) else [f"{name}.{member}"]
     elif callable(thing):
@@ -76,7 +74,7 @@ def surface():
     yield from describe_call("kvfold.server.replicas:application", application)
     yield from describe_command("$ kvfold", typer.main.get_command(app))
     for route in create_app(None, ServerOptions()).routes:
-        yield from (f"{method} {route.path}" for method in route.methods)
+        yield from (f"{method} {route.path}" for method in route.methods if not route.path.startswith("/page/"))
     for schema in ROUTES.values():
         yield from (f"{schema.__name__} field {name}" for name in schema.model_fields)
 

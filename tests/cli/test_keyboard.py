@@ -26,12 +26,12 @@ def pasted(text):
 
 
 class Terminal:
-    def __init__(self, folder, *args):
+    def __init__(self, folder, *args, **env):
         self.child = pexpect.spawn(
             sys.executable,
             ["-m", "kvfold", "chat", *map(str, args)],
             cwd=folder,
-            env=os.environ | {"TERM": "xterm", "PYTHONUTF8": "1", "XDG_CACHE_HOME": str(folder / "cache")},
+            env=os.environ | {"TERM": "xterm", "PYTHONUTF8": "1", "XDG_CACHE_HOME": str(folder / "cache")} | env,
             encoding="utf-8",
             dimensions=(LINES, COLUMNS),
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background test run ignores it
@@ -101,6 +101,22 @@ def test_a_chat_is_typed_pasted_saved_and_resumed(tmp_path):
     resumed = json.loads((tmp_path / "chat.json").read_text())["messages"]
     assert resumed[:7] == [*messages, {"role": "user", "content": "go on"}]
     assert resumed[7]["content"]
+
+
+def test_with_no_model_named_those_that_run_are_offered(tmp_path):
+    for name in ("first", "second", "broken"):
+        save_tiny_model(tmp_path / ".lmstudio/models/maker" / name)
+    (tmp_path / ".lmstudio/models/maker/broken/config.json").write_text('{"model_type": "unknown"}')
+    places = {"HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "OLLAMA_MODELS": str(tmp_path)}
+    with closing(Terminal(tmp_path, "--threads", 1, "--max-tokens", 2, **places)) as terminal:
+        terminal.type("", "Which model?")
+        assert "2  ~/.lmstudio/models/maker/second" in terminal.text()
+        assert "broken" not in terminal.text()
+        for unclear in ("3", "maker"):
+            terminal.type(unclear + ENTER, "Which model?")
+        terminal.type("2" + ENTER, "[~/.lmstudio/models/maker/second |")
+        terminal.type("Hello" + ENTER, "reply:")
+        assert terminal.leave(CTRL_D) == 0
 
 
 @pytest.mark.parametrize(

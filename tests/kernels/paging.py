@@ -11,7 +11,7 @@ from kvfold.formats.catalog import KV_FORMATS, PAGE
 from kvfold.formats.layout import PageLayout
 from kvfold.kernels.batch import Batch, Pages
 from kvfold.kernels.instructions import Append, Attend, Seal
-from tests.kernels import oracle
+from tests.kernels import oracle, page_oracle
 from tests.kernels.rig import assert_close, attention_error
 
 LAYERS, LAYER = 3, 1
@@ -103,7 +103,7 @@ def attend(rig, shape, queries, **options):
 
 
 class Step:
-    """Sequences whose last `counts` tokens are about to attend. The codec wrote their pages, not a back end.
+    """Sequences whose last `counts` tokens are about to attend. The codec writes their pages; the oracle reads them.
 
     As in the engine, a full page is packed, and keeps its f16 form only if its span holds one of those tokens.
     """
@@ -121,12 +121,12 @@ class Step:
             is_open = ~is_packed | keep_open | (torch.arange(width) >= first_open)
             is_open &= torch.arange(width) * PAGE < lengths[s]
             pages.open[open_table[s][is_open.numpy()], LAYER] = rig.constant(open_pages[is_open])
-            own = codec.read(shape.layout, open_pages, packed=False)
+            own = page_oracle.read(shape, open_pages, packed=False)
             others = [x.clone() for x in own]
             if is_packed.any():
                 packed = codec.seal(shape.layout, open_pages[is_packed])
                 pages.packed[packed_table[s][is_packed.numpy()], LAYER] = rig.constant(packed)
-                others[0][is_packed], others[1][is_packed] = codec.read(shape.layout, packed, packed=True)
+                others[0][is_packed], others[1][is_packed] = page_oracle.read(shape, packed, packed=True)
             open_table[s][~is_open.numpy()] = packed_table[s][~is_packed.numpy()] = -1
             by_token = [x.transpose(1, 2).flatten(0, 1)[: lengths[s]] for x in (*others, *own)]
             self._numbers.append((shape.joined(*by_token[:2]), shape.joined(*by_token[2:])))

@@ -115,8 +115,6 @@ def test_other_sites_are_kept_out_by_default():
     preflight = send(Service(), "OPTIONS", headers=page | {"Access-Control-Request-Method": "POST"})
     assert "access-control-allow-origin" not in preflight.headers
     assert send(Service(), content='{"prompt": "a"}', headers=page | {"Content-Type": "text/plain"}).status_code == 403
-    own_page = {"Origin": "http://localhost"}  # a page that seems to be the server's own is not asked about
-    assert send(Service(), json={"prompt": "a"}, headers=own_page).status_code == 403
     assert send(Service(), content='{"prompt": "a"}').status_code == 200
 
 

@@ -237,7 +237,7 @@ def test_only_ollamas_newer_route_cuts_a_long_text_unasked(client, server):
         assert (response.status_code, "302 tokens, and the model reads 200" in response.text) == (400, True)
 
 
-@pytest.mark.parametrize("route", ["/v1/rerank", "/rerank"])
+@pytest.mark.parametrize("route", ["/v1/rerank", "/v2/rerank", "/rerank"])
 def test_rerank(server, home, route):
     expected = Encoder(home / "reranker", threads=1).rerank("ships?", TEXTS, top_n=2)
     body = {"model": "reranker", "query": "ships?", "documents": [{"text": TEXTS[0]}, *TEXTS[1:]], "top_n": 2}

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
+from kvfold.cli.choose import choose_model
 from kvfold.cli.documents import read_documents
 from kvfold.cli.fit import check_before_loading
 from kvfold.cli.flags import with_flags
@@ -40,7 +41,7 @@ def chat(
     system: System = None,
     resume: Annotated[Path | None, Option(metavar="FILE", help="Go on with a chat that /save wrote.")] = None,
 ) -> None:
-    """Talk with a model. /help lists the commands, and /exit or Ctrl-D leaves."""
+    """Talk with a model. Without --model, it offers those on this machine. /help lists the commands."""
     if "-" in (files or ()) or resume == STDIN:
         flag = "--resume" if resume == STDIN else "--file"
         raise KvfoldError(f"chat reads your messages from standard input, so {flag} cannot be -")
@@ -58,6 +59,10 @@ def chat(
             from kvfold.cli.keyboard import CommandCompleter, keyboard
 
             read = stack.enter_context(keyboard(CommandCompleter(COMMANDS, WITH_PATHS)))
+            if "model" not in saved and not _is_given("model", context):
+                if (chosen := choose_model(read)) is None:
+                    return
+                options = replace(options, model=chosen)
         else:
             script = read_text(STDIN, may_be_empty=True)
 
@@ -88,10 +93,14 @@ def _resumed_options(options: LlmOptions, saved: dict[str, Any], context: Contex
         folder = Path(saved["kv_dir"]) if "kv_dir" in saved and not private else None
         options = replace(options, no_kv_dir=private, kv_dir=folder)
     saved = {name: saved[name] for name in MODEL_OPTIONS if name in saved}
-    given = {name for name in saved if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"}
+    given = {name for name in saved if _is_given(name, context)}
     if "model" in given and saved["model"] not in (options.model, os.path.abspath(os.path.expanduser(options.model))):
         return options
     return replace(options, **{name: value for name, value in saved.items() if name not in given})
+
+
+def _is_given(option: str, context: Context) -> bool:
+    return (source := context.get_parameter_source(option)) is not None and source.name != "DEFAULT"
 
 
 def _converse(session: Session, read: Callable[[str], str | None], progress: Callable[[str, int, int], None]) -> None:

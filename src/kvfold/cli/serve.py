@@ -48,7 +48,7 @@ def serve(
         str | None, Option(metavar="HOST:PORT", help="Join this Ray cluster instead of starting a local one.")
     ] = None,
 ) -> None:
-    """Serve models over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
+    """Serve models: a chat page, and OpenAI's, Anthropic's and Ollama's HTTP APIs."""
     server = ServerOptions(
         api_key=api_key,
         cors_origins=cors_origin or (),

@@ -188,6 +188,8 @@ class Loop:
             self._stepper.updating = request
             self._send(request, request.reply.next_chunk() if request.error is None else request.error)
             self._stepper.updating = None
+        elif request.progress is not None and (done := request.cache.table.length) < request.prompt_tokens:
+            request.progress(done)
 
     def _send(self, request: Request, event: Event) -> None:
         last = isinstance(event, Exception) or event.completion is not None

@@ -12,6 +12,7 @@ class Reply:
     def __init__(self, prompt_tokens: int, options: Options, detokenizer: Detokenizer | None) -> None:
         self.prompt_logprobs: list[TokenLogprob | None] | None = None if options.prompt_logprobs is None else [None]
         self.finish_reason: FinishReason | None = None
+        self.drafted = self.accepted = 0  # draft tokens
         self._prompt_tokens, self._cached_tokens = prompt_tokens, 0
         self._detokenizer, self._assembler = detokenizer, Assembler()
         self._tokens: list[int] = []
@@ -86,4 +87,6 @@ class Reply:
             content=whole_text(items, "content"),
             reasoning=whole_text(items, "reasoning"),
             tool_calls=[*map(Item.as_tool_call, whole_calls(items))],
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
         )

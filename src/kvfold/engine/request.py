@@ -43,6 +43,7 @@ class Request:
     rules: TokenRules
     reply: Reply
     listener: Listener
+    progress: Callable[[int], None] | None = None  # told how much of the prompt is computed, until all of it is
     error: Exception | None = None
     over: bool = False  # finished, failed or cancelled: the listener hears nothing more
     submitter: int = 0  # a thread

@@ -41,6 +41,8 @@ class Completion:
     content: str = ""  # the answer: `text` without a chat's thoughts and calls
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # the whole ones, as a message holds them
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of `drafted_tokens`
 
 
 @dataclass(frozen=True)

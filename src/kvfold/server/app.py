@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from kvfold import __version__
-from kvfold.server.apis import ROUTES
+from kvfold.server.apis import ALL_ROUTES, ROUTES
 from kvfold.server.errors import ApiError, Failure, explain, route_of
 from kvfold.server.exchange import Exchange
 from kvfold.server.guard import Guard, HostGuard
@@ -19,6 +19,8 @@ from kvfold.server.ledger import Ledger
 from kvfold.server.metrics import CONTENT_TYPE, Metrics
 from kvfold.server.ollama_routes import add_ollama_routes
 from kvfold.server.options import ServerOptions
+from kvfold.server.page.files import page_file, wants_page
+from kvfold.server.page.routes import add_page_routes
 from kvfold.server.service import ModelCard, Service, live_replicas
 
 
@@ -29,6 +31,8 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
 
     @app.api_route("/", methods=["GET", "HEAD"])
     async def index(request: Request) -> Response:
+        if wants_page(request.scope):
+            return page_file("index.html")
         replicas, base = await live_replicas(service), str(request.base_url).rstrip("/")
         cards = await service.models() if request.method == "GET" else []
         listing = ("/v1/models", "/api/tags", "/api/ps", "/health", "/metrics")
@@ -43,7 +47,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
             "routes": [*(f"POST {path}" for path in ROUTES), *(f"GET {path}" for path in listing)],
         }
         # The models' names and the host are other people's text. As JSON in ASCII, no browser or terminal acts on them.
-        headers = {"X-Content-Type-Options": "nosniff"}
+        headers = {"X-Content-Type-Options": "nosniff", "Vary": "Accept"}
         return Response(json.dumps(about, indent=2) + "\n", headers=headers, media_type="application/json")
 
     @app.get("/health")
@@ -70,6 +74,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         return card.response(request.scope) if isinstance(card, Failure) else AsciiJson(_listed(card, created))
 
     add_ollama_routes(app, service, options)
+    add_page_routes(app, service, options)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -84,7 +89,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         return explain(error).response(request.scope)
 
     generation = _Generation(service, metrics, options)
-    for path in ROUTES:
+    for path in ALL_ROUTES:
         app.router.add_route(path, generation, methods=["POST"])  # type: ignore[arg-type]  # an ASGI app is allowed
     app.add_middleware(Guard, options=options)
     if options.cors_origins:  # added later, so it runs earlier: a browser's preflight carries no key
@@ -118,6 +123,6 @@ class _Generation:
         self._active += 1
         try:
             exchange = Exchange(self._service, self._metrics, scope, receive, send)
-            return await exchange.run(ROUTES[route_of(scope)], self._options)
+            return await exchange.run(ALL_ROUTES[route_of(scope)], self._options)
         finally:
             self._active -= 1

@@ -3,16 +3,17 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvfold.chat.template import Template
+from kvfold.chat.thinking import asks_to_think
 from kvfold.engine.footprint import Footprint
 from kvfold.engine.infill import markers_of
 from kvfold.errors import KvfoldError
@@ -150,10 +151,22 @@ class Catalog:
                 weights=given.get("weights") or files.own_weights() or DEFAULT_WEIGHTS,
                 max_context=context,
                 capabilities=abilities,
+                thinks="thinking" in abilities and tokenizer is not None and asks_to_think(None, Template(tokenizer)),
                 modelfile=dict(files.generation_config().get(MODELFILE) or {}),
+                chat_options=_chat_options(offer, given),
             )
         except (KvfoldError, OSError) as error:
             return ModelCard(name=offer.name, problem=without_paths(error))
+
+
+def _chat_options(offer: Offer, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Clients are never told a path, so these name no model that has only a path."""
+    options = {name: arguments.get(name) for name in ("revision", "weights", "kv", "max_context")}
+    options |= {
+        "model": None if names.is_path(offer.source) else offer.source,
+        "no_kv_dir": not arguments.get("kv_dir"),
+    }
+    return {name: value for name, value in options.items() if value}
 
 
 def _spellings(name: str) -> list[str]:

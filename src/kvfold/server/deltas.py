@@ -39,7 +39,8 @@ class DeltaWriter:
         delta = Delta(self._index, chunk._events, scored, len(chunk.token_ids), echo)
         if done := chunk.completion:
             cached = done.cached_tokens if self._choice.sample == 0 else 0
-            delta = replace(delta, cached_tokens=cached, seconds=(done.timings.prefill, done.timings.decode))
+            seconds, drafts = (done.timings.prefill, done.timings.decode), (done.drafted_tokens, done.accepted_tokens)
+            delta = replace(delta, cached_tokens=cached, seconds=seconds, drafts=drafts)
         yield delta
 
     def _scored_prompt(self, logprobs: Sequence[TokenLogprob | None]) -> Iterator[ScoredToken]:

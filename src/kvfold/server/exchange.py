@@ -15,7 +15,7 @@ from kvfold.server.json_text import encode_body
 from kvfold.server.limits import read_body
 from kvfold.server.metrics import Metrics
 from kvfold.server.options import ServerOptions
-from kvfold.server.service import Accepted, Job, Service
+from kvfold.server.service import Accepted, Job, Prefilled, Service
 
 KEEP_ALIVE_SECONDS = 5.0
 FAREWELL_SECONDS = 1.0
@@ -97,6 +97,9 @@ class Exchange:
                         if job.stream and isinstance(self._answer, StreamableAnswer):
                             self._stream = self._answer
                             chunks.append(self._stream.opening())
+                        continue
+                    if isinstance(event, Prefilled):
+                        chunks += [self._stream.progress(event.tokens)] if self._stream else []
                         continue
                     assert self._answer is not None
                     if waiting:

@@ -39,6 +39,7 @@ class Inbox:
 
     def __init__(self, lease: Lease, *, eager: bool) -> None:
         self._lease, self._loop = lease, asyncio.get_running_loop()
+        self.prefilled = 0  # the latest that `note_progress` was told
         self._running: tuple[Engine, list[Request]] | None = None
         self._batch = 1 if eager else 64
         self._count = self._ended = 0
@@ -69,6 +70,10 @@ class Inbox:
         self._count += 1
         if due and not self._ready.is_set():
             self._soon(self._ready.set)
+
+    def note_progress(self, tokens: int) -> None:
+        self.prefilled = tokens
+        self._soon(self._ready.set)
 
     async def take(self) -> list[tuple[int, Event]]:
         """All that has come, which may be nothing. Only the loop sets `_ready`, so a fast engine cannot hog it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvfold.server.apis import ROUTES
+from kvfold.server.apis import ALL_ROUTES
 from kvfold.server.errors import OUTCOME, Outcome, logger, route_of
 from kvfold.server.metrics import Metrics
 
@@ -27,10 +27,10 @@ class Ledger:
             await send(message)
 
         await self.app({**scope, OUTCOME: outcome}, receive, watch)
-        generates = route in ROUTES and scope["method"] == "POST"
+        generates = route in ALL_ROUTES and scope["method"] == "POST"
         if generates or 400 <= outcome.status < 500:
             seconds = time.monotonic() - started
-            self.metrics.record(route if route in ROUTES else "other", outcome, seconds)
+            self.metrics.record(route if route in ALL_ROUTES else "other", outcome, seconds)
             asked = route if generates else f"{scope['method']:.16} {route[:200]!a}"  # a path is the client's text
             if outcome.status == 200:
                 tokens = "%d prompt tokens (%d cached), %d new"

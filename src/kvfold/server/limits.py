@@ -18,6 +18,7 @@ MAX_DEPTH = 64
 MAX_SCHEMA_BYTES = 1 << 20  # all of a request's schemas together
 MAX_CHOICES = 64  # prompts times `n`
 MAX_MESSAGES = 10_000
+MAX_DOCUMENTS = 1000  # in a chat on the page
 MAX_TEXTS = 4096  # to embed or to rank
 MAX_TOOLS = 512
 MAX_STOPS = 16

@@ -25,9 +25,13 @@ def named_models(given: Sequence[str]) -> dict[str, str]:
     return models
 
 
+def is_path(source: str) -> bool:
+    return source.startswith(("/", ".", "~")) or os.path.exists(source)
+
+
 def short_name(source: str) -> str:
     """A model of the hub's or Ollama's has the name that it has there, and any other its file's or its folder's."""
-    if not (source.startswith(("/", ".", "~")) or os.path.exists(source)):
+    if not is_path(source):
         return source.removeprefix("ollama:")
     path = Path(os.path.abspath(os.path.expanduser(source)))
     stem = _GGUF_END.sub("", path.name)

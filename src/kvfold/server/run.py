@@ -54,7 +54,10 @@ def run_server(models: AbstractContextManager[Service], options: ServerOptions, 
         address, port = listener.getsockname()[:2]
         if options.api_key is None and not is_loopback(address):
             logger.warning("warning: other machines can reach this server, and it has no --api-key")
-        logger.info("serving on http://%s:%d/v1", f"[{address}]" if ":" in address else address, port)
+        logger.info("serving on %s/v1", _url(address, port))
+        logger.info(
+            "to chat, open %s in a browser", _url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port)
+        )
         options = replace(options, allowed_hosts=_hosts(options, host, address), on_loopback=is_loopback(address))
         config = uvicorn.Config(
             create_app(service, options),
@@ -66,6 +69,10 @@ def run_server(models: AbstractContextManager[Service], options: ServerOptions, 
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         uvicorn.Server(config).run([listener])
+
+
+def _url(address: str, port: int) -> str:
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
 
 def _hosts(options: ServerOptions, host: str, address: str) -> list[str]:

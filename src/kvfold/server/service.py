@@ -48,6 +48,7 @@ class Job:
     model: str = ""
     context: int | None = None  # the length to truncate to, where that is less than the model's
     keep_alive: float | None = None  # seconds for which the model stays loaded afterwards
+    progress: bool = False  # a prompt that takes several steps gets `Prefilled` events
     encoding: Encoding | None = None  # in place of a reply, each prompt then gets a `Delta` with a vector
 
     @property
@@ -61,6 +62,13 @@ class Accepted:
 
     model: str
     prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """How many of the prompt's tokens are in the cache so far."""
+
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +90,7 @@ class Delta:
     echo: str = ""  # the prompt's text, in a choice's first delta
     cached_tokens: int = 0  # given once for each prompt
     seconds: tuple[float, float] = (0, 0)  # in the last: those that the prompt and the reply took
+    drafts: tuple[int, int] = (0, 0)  # in the last: the tokens that were drafted, and those that were accepted
     vector: bytes = b""  # float32, little-endian: an embedding, or a document's logit
 
     @property
@@ -94,7 +103,7 @@ class Delta:
         return 1 + sum(1 + len(scored.top) for scored in self.logprobs)
 
 
-Event = Accepted | Delta | Failure
+Event = Accepted | Prefilled | Delta | Failure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +121,9 @@ class ModelCard:
     weights: str = ""
     max_context: int = 0
     capabilities: tuple[str, ...] = ()  # in Ollama's words
+    thinks: bool = False  # unless it is told not to
     modelfile: Mapping[str, Any] = field(default_factory=dict)
+    chat_options: Mapping[str, Any] = field(default_factory=dict)  # with which `kvfold chat` would find the same pages
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from kvfold.engine.runner import Runner
 from kvfold.server.deltas import Choice, DeltaWriter, in_batches
 from kvfold.server.errors import ApiError, explain
 from kvfold.server.inbox import Inbox, Lease
-from kvfold.server.service import Accepted, Delta, Event, Infill, Job, Prompt
+from kvfold.server.service import Accepted, Delta, Event, Infill, Job, Prefilled, Prompt
 from kvfold.server.truncation import truncated
 
 LONG_BYTES = 128 << 10  # a body of this size takes about a tenth of a second to tokenize
@@ -62,9 +62,10 @@ class Worker:
             del sequences
             yield [Accepted(self.name, sum(len(choice.prompt) for choice in choices if choice.sample == 0))]
             writers = [DeltaWriter(index, choice, self._llm.tokenizer) for index, choice in enumerate(choices)]
-            unfinished = len(choices)
+            unfinished, reported = len(choices), 0
             while unfinished:
-                chunks = await inbox.take()
+                if not (chunks := await inbox.take()) and inbox.prefilled > reported:
+                    yield [Prefilled(reported := inbox.prefilled)]
                 for number, batch in enumerate(in_batches(_deltas(chunks, writers))):
                     if number:
                         await asyncio.sleep(0)  # sending does not wait for a quick client, so others would not be heard
@@ -87,6 +88,7 @@ class Worker:
             for sample in range(job.n):
                 listener = partial(inbox.put, len(choices))
                 sequences.append(self._llm.engine.request(prompt, options, listener=listener, sample=sample))
+                sequences[-1].progress = inbox.note_progress if job.progress else None
                 ids = prompt.token_ids if isinstance(prompt, ChatPrompt) else prompt
                 choices.append(Choice(ids, sample, self._text(given, ids) if job.echo else ""))
         return choices, sequences

@@ -1,8 +1,9 @@
 """The forms that a GGUF comes in, and the faults that it can have."""
 
 import struct
-import tracemalloc
+import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from gguf import GGUFEndian, GGUFReader
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.loading import megabytes
 from kvfold import LLM, KvfoldError
 from kvfold.models import load_tokenizer, open_files, read_spec
 from tests.models.gguf.writing import converted, random_blocks, save_tiny_gguf, write
@@ -196,9 +198,17 @@ def numbers(tiny):
     return [part.ctypes.data - reader.data.ctypes.data for part in parts], int(reader.data_offset)
 
 
+@pytest.fixture(scope="module")
+def warm(tiny):
+    """What any first load brings into memory, such as libraries, is not a file's doing."""
+    load(files := open_files(tiny), None)
+    load_tokenizer(files)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak counts tensors and mapped pages, and comes from /proc")
 @settings(max_examples=150)
 @given(st.data())
-def test_a_mutated_file_loads_or_is_refused_in_little_memory(tiny, numbers, data):
+def test_a_mutated_file_loads_or_is_refused_in_little_memory(tiny, numbers, warm, data):
     (places, end), content = numbers, bytearray(tiny.read_bytes())
     cut = data.draw(st.integers(0, 4)) == 0
     if cut:
@@ -210,7 +220,8 @@ def test_a_mutated_file_loads_or_is_refused_in_little_memory(tiny, numbers, data
     (path := tiny.with_name("mutated.gguf")).unlink(missing_ok=True)  # an earlier one may still be mapped
     path.write_bytes(content)
 
-    tracemalloc.start()
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from what is resident now
+    before = megabytes("VmRSS")
     try:
         with warnings.catch_warnings(action="ignore"):
             load(files := open_files(path), None)
@@ -218,7 +229,4 @@ def test_a_mutated_file_loads_or_is_refused_in_little_memory(tiny, numbers, data
         assert not cut
     except KvfoldError:
         pass
-    finally:
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert peak < 2**23
+    assert megabytes("VmHWM") - before < 16

@@ -90,6 +90,8 @@ class Speculator:
             account.drafter.observe(step)
         for work, record in self._pending:
             record.learn(work)
+            work.request.reply.drafted += len(work.draft)
+            work.request.reply.accepted += work.accepted
         drafted, accepted = sum(len(work.draft) for work in step), sum(work.accepted for work in step)
         self._counts.drafted_tokens += drafted
         self._counts.accepted_tokens += accepted

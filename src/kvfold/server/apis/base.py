@@ -174,6 +174,10 @@ class StreamableAnswer(Answer):
     def opening(self) -> bytes:
         """This and the rest give parts of a stream."""
 
+    def progress(self, tokens: int) -> bytes:
+        """For a job that asks for it."""
+        return b""
+
     @abstractmethod
     def chunks(self, delta: Delta) -> bytes: ...
 

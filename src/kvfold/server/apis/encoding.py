@@ -93,6 +93,10 @@ class RerankRequest(ApiRequest):
         return {"model": accepted.model, "results": results, "usage": _usage(accepted)}
 
 
+class CohereRerankRequest(RerankRequest):
+    truncate: bool = True
+
+
 class OllamaEmbedRequest(ApiRequest):
     input: Annotated[Inputs, BeforeValidator(lambda given: [] if given == "" else given)] = Field([])
     dimensions: int | None = None
