@@ -40,7 +40,7 @@ struct Context {
   }
 
   ThreadPool pool;
-  Scratch local, shared, lots, choices, experts;
+  Scratch local, shared, chunks, choices, experts;
   std::function<void()> checkpoint = [] {};  // called between pieces of work; it throws to abandon the run
 };
 

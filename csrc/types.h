@@ -44,7 +44,7 @@ struct Buffer {
 using Floats = Buffer<float>;
 
 // The keys or the values of one head's page, as formats/layout.py lays them out.
-struct Side {
+struct Section {
   Element element = Element::F16;
   int depth = 0, lanes = 0;
   int start = 0;
@@ -55,7 +55,7 @@ struct Side {
 
 // The slots of one form, open or packed.
 struct Slots {
-  Side keys, values;
+  Section keys, values;
   uint8_t* data = nullptr;
   int64_t count = 0;
   int64_t slot_stride = 0, layer_stride = 0, head_stride = 0;

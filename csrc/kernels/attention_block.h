@@ -142,7 +142,7 @@ class BlockRunner {
   }
 
   void run_page(const Page& page, int64_t first_key) {
-    const Side &keys = page.form->keys, &values = page.form->values;
+    const Section &keys = page.form->keys, &values = page.form->values;
     // Slots past the last visible key may hold anything, so the products stop short of them.
     const int tokens = static_cast<int>(std::min<int64_t>(kPage, block_.key_end - first_key));
     with_page_element(keys.element, [&](auto e) { score<e.value>(keys, page.data, queries_, tokens, false); });
@@ -157,11 +157,11 @@ class BlockRunner {
     });
   }
 
-  // Fills scales_ with the side's scales, then its offsets.
-  KVFOLD_INLINE void load_scales(const Side& side, const uint8_t* page) {
-    const uint8_t* halves = page + side.start;
+  // Fills scales_ with the section's scales, then its offsets.
+  KVFOLD_INLINE void load_scales(const Section& section, const uint8_t* page) {
+    const uint8_t* halves = page + section.start;
     float* scales = scales_;  // a local, which no store can change
-    const int count = 2 * side.depth;
+    const int count = 2 * section.depth;
     for (int line = 0; line < 2 * count; line += kLine) prefetch(halves, ahead_ + line);
     for (int i = 0; i < count; i += kWidth) store(scales + i, load_f16(halves + 2 * i));
   }
@@ -237,10 +237,10 @@ class BlockRunner {
   }
 
   template <Element E>
-  void score(const Side& side, const uint8_t* page, float* queries, int tokens, bool add) {
-    if constexpr (is_scaled(E)) load_scales(side, page);
+  void score(const Section& section, const uint8_t* page, float* queries, int tokens, bool add) {
+    if constexpr (is_scaled(E)) load_scales(section, page);
     F constants[kMaxBlockRows];
-    Product p = fold_rows<E, false>(queries, constants, page + side.codes_start(), side.depth, kPage, ahead_);
+    Product p = fold_rows<E, false>(queries, constants, page + section.codes_start(), section.depth, kPage, ahead_);
     sum_starts(constants);
     p.needed_lanes = tokens;
     p.constants = add ? nullptr : starts_, p.out = scores_, p.out_stride = kPage;
@@ -317,10 +317,10 @@ class BlockRunner {
   static constexpr int degree(Element values) { return is_integer(values) ? 4 : 6; }
 
   template <Element E>
-  __attribute__((noinline)) void weigh_values(const Side& side, const uint8_t* page, int tokens) {
-    if constexpr (is_scaled(E)) load_scales(side, page);
+  __attribute__((noinline)) void weigh_values(const Section& section, const uint8_t* page, int tokens) {
+    if constexpr (is_scaled(E)) load_scales(section, page);
     Product p =
-        fold_rows<E, true, degree(E)>(scores_, constants_, page + side.codes_start(), kPage, value_dim_, ahead_);
+        fold_rows<E, true, degree(E)>(scores_, constants_, page + section.codes_start(), kPage, value_dim_, ahead_);
     p.depth = tokens;
     p.out = running.data, p.out_stride = Partials::floats(1, value_dim_);
     multiply<E, true>(p, block_.rows);
@@ -328,10 +328,10 @@ class BlockRunner {
 
   // A latent's scales run along the output, so they apply after the product and not before it.
   template <Element E>
-  void weigh_latents(const Side& side, const uint8_t* page, int tokens) {
+  void weigh_latents(const Section& section, const uint8_t* page, int tokens) {
     constexpr Element kTurned = is_integer(E) ? Element::Int8 : Element::F16;
-    if constexpr (is_integer(E)) transpose_integers<E>(page + side.codes_start(), value_dim_, turned_);
-    else transpose_floats<E>(page + side.codes_start(), value_dim_, tokens, turned_);
+    if constexpr (is_integer(E)) transpose_integers<E>(page + section.codes_start(), value_dim_, turned_);
+    else transpose_floats<E>(page + section.codes_start(), value_dim_, tokens, turned_);
     std::fill_n(scales_, kPage, 1.0f);
     std::fill_n(scales_ + kPage, kPage, 0.0f);
     F constants[kMaxBlockRows];
@@ -344,7 +344,7 @@ class BlockRunner {
     multiply<kTurned, true>(p, block_.rows);
     if constexpr (!is_scaled(E)) return;
 
-    load_scales(side, page);
+    load_scales(section, page);
     for (int r = 0; r < block_.rows; ++r) {
       F weights{};
       for (int t = 0; t < kPage; t += kWidth) weights += load(scores_ + r * kPage + t);

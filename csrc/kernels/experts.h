@@ -94,19 +94,19 @@ void run_experts(Context& context, const Experts& op, int64_t rows, const Choice
   float* scratch = context.experts.get<float>(count * (hidden + inner));
   const Floats results{scratch, count, 1, hidden, hidden}, middle{scratch + count * hidden, count, 1, inner, inner};
 
-  const auto lots_of = [&](const LotRunner& runner, Lot* lots) {
-    Lot* lots_end = lots;
+  const auto chunks_of = [&](const ChunkRunner& runner, Chunk* chunks) {
+    Chunk* chunks_end = chunks;
     for (int64_t e = 0; e < op.gate.stack; ++e) {
       const int64_t first = std::max<int64_t>(choices.starts[e], begin);
       const int64_t last = std::min<int64_t>(choices.starts[e + 1], end);
-      if (first < last) lots_end = cut_lots(runner.job, {first - begin, last - first, e}, 1, lots_end);
+      if (first < last) chunks_end = cut_chunks(runner.job, {first - begin, last - first, e}, 1, chunks_end);
     }
-    return std::span(lots, lots_end);
+    return std::span(chunks, chunks_end);
   };
-  Lot* const lots = context.lots.get<Lot>(2 * count);
+  Chunk* const chunks = context.chunks.get<Chunk>(2 * count);
   const Linear down{.x = middle, .out = results, .weights = {op.down}, .bias = op.down_bias.data};
-  const LotRunner narrower(down, nullptr, op.down_bias.row_stride);
-  const std::span<Lot> down_lots = lots_of(narrower, lots);
+  const ChunkRunner narrower(down, nullptr, op.down_bias.row_stride);
+  const std::span<Chunk> down_chunks = chunks_of(narrower, chunks);
 
   const auto widen = [&](Linear::Mode mode, const Following& following) {
     const bool up = mode == Linear::Mode::Up;
@@ -117,13 +117,13 @@ void run_experts(Context& context, const Experts& op, int64_t rows, const Choice
                         .mode = mode,
                         .activation = op.activation,
                         .bias = op.gate_up_bias ? op.gate_up_bias.data + up * inner : nullptr};
-    const LotRunner widener(linear, choices.sources + begin, op.gate_up_bias.row_stride);
-    widener.run(context, lots_of(widener, lots + down_lots.size()), following);
+    const ChunkRunner widener(linear, choices.sources + begin, op.gate_up_bias.row_stride);
+    widener.run(context, chunks_of(widener, chunks + down_chunks.size()), following);
   };
   // A tile takes its two panels in one format, so a gate and an up that differ take a product each.
-  if (op.gate.format == op.up.format) widen(Linear::Mode::Gated, {&down, down_lots});
-  else widen(Linear::Mode::Store, {}), widen(Linear::Mode::Up, {&down, down_lots});
-  narrower.run(context, down_lots, Following::from(upcoming));
+  if (op.gate.format == op.up.format) widen(Linear::Mode::Gated, {&down, down_chunks});
+  else widen(Linear::Mode::Store, {}), widen(Linear::Mode::Up, {&down, down_chunks});
+  narrower.run(context, down_chunks, Following::from(upcoming));
 
   const int64_t k = op.chosen.dim, spans = std::min(ceil_div(context.pool.size(), rows), ceil_div(hidden, 256));
   const int64_t span = round_up(ceil_div(hidden, spans), kLine / sizeof(float));

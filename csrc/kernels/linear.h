@@ -1,4 +1,4 @@
-// Linears: norm and quantize a lot of tokens, multiply it by each pair of panels, and finish the outputs in place.
+// Linears: norm and quantize a chunk of tokens, multiply it by each pair of panels, and finish the outputs in place.
 
 // What one task multiplies: two neighbouring panels of one weight or, when gated, the same panel of gate and up.
 struct LinearTask {
@@ -28,7 +28,7 @@ struct LinearTask {
   }
 };
 
-// A linear over one *lot* of tokens, whose activations stay in cache while all the weights pass by.
+// A linear over one chunk of tokens, whose activations stay in cache while all the weights pass by.
 class LinearJob {
  public:
   explicit LinearJob(const Linear& op) : op_(op), groups_(op.weights[0].groups()), bias_(op.bias) {
@@ -45,10 +45,10 @@ class LinearJob {
 
   // Tokens whose activations fill about a third of L2, or else 128. A tile reads only three bytes of them a cycle,
   // which L3 keeps up with, and with fewer tokens the unpacking of the weights would cost more than that.
-  int64_t lot_tokens() const {
-    constexpr int64_t kLotBytes = 320 << 10;
+  int64_t chunk_tokens() const {
+    constexpr int64_t kChunkBytes = 320 << 10;
     return kLinearTokens *
-           std::max<int64_t>(ceil_div(128, kLinearTokens), kLotBytes / (kLinearTokens * bytes_per_token()));
+           std::max<int64_t>(ceil_div(128, kLinearTokens), kChunkBytes / (kLinearTokens * bytes_per_token()));
   }
   int64_t bytes_per_token() const {
     return groups_ * (integers_ * sizeof(ActivationGroup) + floats_ * kGroup * sizeof(float));

@@ -1,7 +1,7 @@
-// Rows of floats times one side of a page. Both of attention's products are this: queries times keys, and softmax
+// Rows of floats times one section of a page. Both of attention's products are this: queries times keys, and softmax
 // weights times values.
 //
-// A side's number is scale[d] * level[d][lane] + offset[d], so a row x gives
+// A section's number is scale[d] * level[d][lane] + offset[d], so a row x gives
 //
 //   sum_d (x[d] * scale[d]) * level[d][lane]  +  sum_d x[d] * offset[d].
 //

@@ -103,7 +103,7 @@ void attend_span(const SpanAttend& op, const SpanBlock& block, int64_t head, flo
 }
 
 void span_attend(Context& context, const SpanAttend& op, int64_t rows) {
-  SpanBlock* const blocks = context.lots.get<SpanBlock>(rows);
+  SpanBlock* const blocks = context.chunks.get<SpanBlock>(rows);
   int64_t count = 0;
   for (int64_t row = 0; row < rows; ++row) {
     const bool joins = row && blocks[count - 1].count < kSpanQueries &&

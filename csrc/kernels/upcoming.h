@@ -49,8 +49,10 @@ class Upcoming {
     const int32_t slot = batch.slots[0];
     for (int64_t head = 0; slot >= 0 && head < batch.kv_heads; ++head) {
       const uint8_t* page = batch.open.page(slot / kPage, op.place.layer, head);
-      const auto side = [&](const Side& side) { return reinterpret_cast<const uint16_t*>(page + side.start); };
-      const uint16_t *keys = side(batch.open.keys), *values = side(batch.open.values);
+      const auto section = [&](const Section& section) {
+        return reinterpret_cast<const uint16_t*>(page + section.start);
+      };
+      const uint16_t *keys = section(batch.open.keys), *values = section(batch.open.values);
       const int token = slot % kPage, value_dim = batch.padded_value_dim();
       for (int c = 0; c < batch.padded_key_dim(); ++c) prefetch(keys + c * kPage + token, 0);
       for (int c = 0; batch.latent && c < value_dim; ++c) prefetch(values + c * kPage + token, 0);

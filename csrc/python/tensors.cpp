@@ -57,8 +57,8 @@ Batch read_page_batch(nb::handle source) {
   batch.span = integer(format, "span");
   require(batch.span > 0, "a span cannot have ", batch.span, " pages");
 
-  const nb::object sides = layout.attr("packed_sides");
-  const Element key = read_element(sides[0].attr("element")), value = read_element(sides[1].attr("element"));
+  const nb::object sections = layout.attr("packed_sections");
+  const Element key = read_element(sections[0].attr("element")), value = read_element(sections[1].attr("element"));
   require(key != Element::Int2 && !(batch.latent && value == Element::Int2), "keys cannot have two bits");
   require(key >= Element::F16 && value >= Element::F16 && is_scaled(key) == is_scaled(value), "unknown page format");
   batch.open = read_slots(pages, "open", Element::F16, Element::F16, batch);

@@ -33,19 +33,19 @@ def tokens(layout, seed, *leading):
     return [torch.randn(*leading, PAGE, dim, generator=generator) for dim in (layout.key_dim, layout.value_dim)]
 
 
-def number_at(page, side, depth, lane):
-    """One number of a packed side, found by the layout's own words."""
-    scale, offset = (struct.unpack_from("<e", page, side.start + 2 * at)[0] for at in (depth, side.depth + depth))
-    codes = page[side.codes_start : side.end]
-    if side.element is Element.INT8:
-        return scale * (codes[(depth // 4 * side.lanes + lane) * 4 + depth % 4] - 127.5) + offset
-    if side.element is Element.INT4:
-        byte = codes[(depth // 8 * side.lanes + lane) * 4 + depth % 4]
+def number_at(page, section, depth, lane):
+    """One number of a packed section, found by the layout's own words."""
+    scale, offset = (struct.unpack_from("<e", page, section.start + 2 * at)[0] for at in (depth, section.depth + depth))
+    codes = page[section.codes_start : section.end]
+    if section.element is Element.INT8:
+        return scale * (codes[(depth // 4 * section.lanes + lane) * 4 + depth % 4] - 127.5) + offset
+    if section.element is Element.INT4:
+        byte = codes[(depth // 8 * section.lanes + lane) * 4 + depth % 4]
         return scale * ((byte >> 4 if depth % 8 >= 4 else byte & 15) - 7.5) + offset
-    if side.element is Element.INT2:
-        byte = codes[(depth // 16 * side.lanes + lane) * 4 + depth % 4]
+    if section.element is Element.INT2:
+        byte = codes[(depth // 16 * section.lanes + lane) * 4 + depth % 4]
         return scale * (byte // 4 ** (depth % 16 // 4) % 4 - 1.5) + offset
-    byte, (bits, bias) = codes[depth * side.lanes + lane], (3, 7) if side.element is Element.FP8_E4M3 else (2, 15)
+    byte, (bits, bias) = codes[depth * section.lanes + lane], (3, 7) if section.element is Element.FP8_E4M3 else (2, 15)
     exponent, fraction = (byte & 127) >> bits, byte % 2**bits / 2**bits
     level = (fraction + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias)
     return scale * (-level if byte & 128 else level) + offset
@@ -57,9 +57,11 @@ def test_bytes_lie_where_the_layout_says(layout, seed, token):
     packed = codec.seal(layout, open_page(layout, *tokens(layout, seed)))
     assert packed.shape == (layout.packed_bytes,)
     reopened, raw = codec.open_views(layout, codec.reopen(layout, packed)), packed.numpy().tobytes()
-    for side, numbers in zip(layout.packed_sides, reopened, strict=True):
-        places = [(channel, token) if side.per_channel else (token, channel) for channel in range(side.padded_dim)]
-        expected = torch.tensor([number_at(raw, side, *place) for place in places])
+    for section, numbers in zip(layout.packed_sections, reopened, strict=True):
+        places = [
+            (channel, token) if section.per_channel else (token, channel) for channel in range(section.padded_dim)
+        ]
+        expected = torch.tensor([number_at(raw, section, *place) for place in places])
         torch.testing.assert_close(numbers[token].float(), expected, rtol=1e-3, atol=1e-6)
 
 
@@ -68,19 +70,19 @@ def test_bytes_lie_where_the_layout_says(layout, seed, token):
 def test_sealing_loses_no_more_than_its_bits_must(layout, seed, spread, centre):
     page = open_page(layout, *(x * spread + centre for x in tokens(layout, seed)))
     reopened = codec.reopen(layout, codec.seal(layout, page))
-    views = zip(layout.packed_sides, codec.open_views(layout, page), codec.open_views(layout, reopened), strict=True)
-    for side, before, after in views:
-        before, axis = before.double(), 0 if side.per_channel else 1
+    views = zip(layout.packed_sections, codec.open_views(layout, page), codec.open_views(layout, reopened), strict=True)
+    for section, before, after in views:
+        before, axis = before.double(), 0 if section.per_channel else 1
         low, high = before.aminmax(dim=axis, keepdim=True)
         peak = torch.maximum(high, -low)
-        reach = (high - low) / 2 if side.element.integer or side.per_channel else peak
+        reach = (high - low) / 2 if section.element.integer or section.per_channel else peak
         f16_rounding = peak * 2**-9 + 448 * 2**-25  # of the result and the offset, and of a subnormal scale
-        if side.element.bits < 8:
-            step, error = (high - low) / (2**side.element.bits - 1), (after - before).abs()
+        if section.element.bits < 8:
+            step, error = (high - low) / (2**section.element.bits - 1), (after - before).abs()
             assert (error <= 1.3 * step + f16_rounding).all()
             assert error.square().mean() <= (step + f16_rounding).square().mean() / 12 * 1.2
         else:
-            assert ((after - before).abs() <= reach * WORST_ERROR[side.element] + f16_rounding).all()
+            assert ((after - before).abs() <= reach * WORST_ERROR[section.element] + f16_rounding).all()
 
 
 @pytest.mark.parametrize(("element", "gain"), [(Element.INT4, 0.85), (Element.INT2, 0.65)])

@@ -137,7 +137,7 @@ struct Cache {
   Cache(Element key, Element value, int dim, bool latent) : numbers(kTokens) {
     const int padded = round_up(dim, 16), sealed = is_scaled(key) ? kTokens / kPage : 0;
     const auto slots = [&](Element k, Element v, std::vector<uint8_t>& bytes) {
-      const Side keys{k, padded, kPage, 0}, values{v, latent ? padded : kPage, latent ? kPage : padded, keys.end()};
+      const Section keys{k, padded, kPage, 0}, values{v, latent ? padded : kPage, latent ? kPage : padded, keys.end()};
       bytes.assign(kPages * values.end(), 0xFF);  // NaN
       return Slots{keys, values, bytes.data(), kPages, values.end()};
     };

@@ -1,4 +1,4 @@
-"""Choosing the scale and the offset of each row of a page's side. Every back end gives these same bits.
+"""Choosing the scale and the offset of each row of a page's section. Every back end gives these same bits.
 
 With 8 bits, the codes just cover the row. With fewer, it pays to clip a little and to fit the rest:
 

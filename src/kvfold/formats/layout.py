@@ -1,7 +1,7 @@
 """Where the bytes of one head's page lie. Every back end uses this layout.
 
-A page has two sides, keys then values. A side is a matrix [depth, lanes], where depth is the axis that attention sums
-over: channels for keys, tokens for values. A scaled side has one f16 scale and one f16 offset for each depth index, so
+A page has two sections, keys then values. Each is a matrix [depth, lanes], where depth is the axis that attention sums
+over: channels for keys, tokens for values. If scaled, it has one f16 scale and one f16 offset for each depth index, so
 both fold into the other operand of the product (the query, or the softmax weights):
 
     f16     codes[depth][lanes]
@@ -23,7 +23,7 @@ MAX_HADAMARD_BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Side:
+class Section:
     """The keys or the values of one head's page."""
 
     element: Element
@@ -62,21 +62,21 @@ class PageLayout:
     latent: bool = False
 
     @cached_property
-    def open_sides(self) -> tuple[Side, Side]:
-        return self._sides(Element.F16, Element.F16)
+    def open_sections(self) -> tuple[Section, Section]:
+        return self._sections(Element.F16, Element.F16)
 
     @cached_property
-    def packed_sides(self) -> tuple[Side, Side]:
+    def packed_sections(self) -> tuple[Section, Section]:
         too_coarse = self.latent and self.format.value is Element.INT2
-        return self._sides(self.format.key, Element.INT4 if too_coarse else self.format.value)
+        return self._sections(self.format.key, Element.INT4 if too_coarse else self.format.value)
 
     @property
     def open_bytes(self) -> int:
-        return self.open_sides[1].end
+        return self.open_sections[1].end
 
     @property
     def packed_bytes(self) -> int:
-        return self.packed_sides[1].end
+        return self.packed_sections[1].end
 
     @property
     def hadamard_block(self) -> int:
@@ -86,6 +86,6 @@ class PageLayout:
         padded = round_up(self.value_dim, LANES)
         return min(padded & -padded, MAX_HADAMARD_BLOCK)
 
-    def _sides(self, key: Element, value: Element) -> tuple[Side, Side]:
-        keys = Side(key, self.key_dim, True, 0)
-        return keys, Side(value, self.value_dim, self.latent, keys.end)
+    def _sections(self, key: Element, value: Element) -> tuple[Section, Section]:
+        keys = Section(key, self.key_dim, True, 0)
+        return keys, Section(value, self.value_dim, self.latent, keys.end)

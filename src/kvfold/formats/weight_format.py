@@ -1,7 +1,7 @@
 """How a matrix of weights is stored, as data. Nothing here imports PyTorch.
 
 Nearly every scheme in use is small codes, with a scale and perhaps an offset for each group of them along a row. One
-description serves them all, so reading another program's file moves bits, and never rounds a weight a second time.
+description serves them all, so reading another program's file moves bits, and rounds no weight that it describes.
 """
 
 from collections.abc import Iterator

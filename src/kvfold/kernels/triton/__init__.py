@@ -1,4 +1,21 @@
-"""The Triton back end, for GPUs. With TRITON_INTERPRET=1 the same kernels run on the CPU, slowly, for tests."""
+"""The Triton back end, for GPUs. With TRITON_INTERPRET=1 the same kernels run on the CPU, slowly, for tests.
+
+In a step, the host checks every index (`bounds.py`) and copies the batches into one array whose sizes are powers of two
+(`staging.py`). Each instruction becomes a launch or a few (`lowering.py`), which read the true number of rows from that
+array, so small steps can be replayed as CUDA graphs (`program.py`).
+
+Sealing gives the same bytes as the CPU, and FP8 is made and read with integer operations, so it needs no FP8 hardware.
+The delta rule scans a prompt's tokens one by one, and has no chunked form on the matrix units.
+
+`pytest tests/triton` runs a selection of cases under the interpreter, and this runs them all:
+
+    KVFOLD_BACKEND=triton TRITON_INTERPRET=1 pytest -p tests.triton.plugin tests/kernels tests/triton
+
+The interpreter cannot show races, graph capture or speed, and it accepts code that the compiler rejects. So after any
+change to a kernel, run `benchmarks/gpu_compile.py`, whose arguments select cases. Tiles are sized to a thread's 255
+registers under Triton 3.9, and another version may spill, which costs only speed. Two cases do spill on sm_90: latent
+attention over an FP8 cache (312 bytes), and int8 experts with every option (8 bytes).
+"""
 
 from collections.abc import Sequence
 

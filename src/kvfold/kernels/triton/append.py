@@ -8,7 +8,7 @@ import triton.language as tl
 from kvfold.kernels.instructions import Append, Rope
 from kvfold.kernels.triton.codes import PAGE, hadamard, saturate
 from kvfold.kernels.triton.launch import Launch, View, blocks, power_of_two, rows_at_once, view
-from kvfold.kernels.triton.sides import layer_view, tile
+from kvfold.kernels.triton.sections import layer_view, tile
 from kvfold.kernels.triton.staging import Step
 
 
@@ -36,7 +36,7 @@ def rope(op: Rope, step: Step) -> Launch:
 
 def append(op: Append, step: Step, rope: Rope | None = None) -> Launch:
     batch = step.paged(op.group)
-    keys, values = map(tile, batch.pages.layout.open_sides)
+    keys, values = map(tile, batch.pages.layout.open_sections)
     rows = min(rows_at_once(max(keys.channels, values.channels)), 64)
     heads = (op.keys if rope is None else rope.x).shape[1]
     return Launch(
@@ -106,10 +106,10 @@ def _rope_kernel(
 
 @triton.jit
 def _write(
-    page: tl.tensor, offset: tl.tensor, channel: tl.tensor, numbers: tl.tensor, mask: tl.tensor, SIDE: tl.constexpr
+    page: tl.tensor, offset: tl.tensor, channel: tl.tensor, numbers: tl.tensor, mask: tl.tensor, SECTION: tl.constexpr
 ) -> None:
-    index = channel * PAGE + offset if SIDE.per_channel else offset * SIDE.lanes + channel
-    tl.store((page + SIDE.start).to(tl.pointer_type(tl.float16)) + index, saturate(numbers).to(tl.float16), mask)
+    index = channel * PAGE + offset if SECTION.per_channel else offset * SECTION.lanes + channel
+    tl.store((page + SECTION.start).to(tl.pointer_type(tl.float16)) + index, saturate(numbers).to(tl.float16), mask)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from kvfold.kernels.instructions import Attend
 from kvfold.kernels.triton.codes import PAGE
 from kvfold.kernels.triton.launch import Chip, Launch, View, blocks, fit, view
 from kvfold.kernels.triton.merge import merge
-from kvfold.kernels.triton.sides import MAX_SLAB, layer_view, tile
+from kvfold.kernels.triton.sections import MAX_SLAB, layer_view, tile
 from kvfold.kernels.triton.softmax import WIDE, attend_run, query_range, query_slabs
 from kvfold.kernels.triton.staging import Queries, StagedBatch
 
@@ -46,7 +46,7 @@ class _Tiling(NamedTuple):
 
 def _tiling(op: Attend, layout: PageLayout, pairs: int, chip: Chip) -> _Tiling:
     """For segments of so many (token, head) pairs. A thread has 255 registers, and no tile may need more."""
-    widest = max(side.padded_dim for side in layout.open_sides)
+    widest = max(section.padded_dim for section in layout.open_sections)
     plain = op.mask is None and op.slopes is None  # each of these takes a register for every score
     if plain and widest <= MAX_SLAB and pairs > WIDE.value // 2:
         # Each warp takes 16 rows and all of a slab, which is a register a thread for each channel.
@@ -69,7 +69,9 @@ def _attend(op: Attend, batch: StagedBatch, queries: Queries, chip: Chip) -> Ite
     window = op.window if op.window is not None and op.window < NO_WINDOW.value else None
 
     rows, slab, warps, stages = _tiling(op, layout, queries.tokens * group, chip)
-    keys, values, packed_keys, packed_values = (tile(side, slab) for side in layout.open_sides + layout.packed_sides)
+    keys, values, packed_keys, packed_values = (
+        tile(section, slab) for section in layout.open_sections + layout.packed_sections
+    )
     tiles = blocks(queries.tokens * group, rows)
     reach = width if window is None else min(width, blocks(2 * window, PAGE.value))
     # Two programs fit on a processor, and two rounds of them even out sequences of unlike length.

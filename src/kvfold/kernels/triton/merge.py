@@ -8,7 +8,7 @@ from kvfold.formats.layout import PageLayout
 from kvfold.kernels.instructions import Attend
 from kvfold.kernels.triton.codes import hadamard
 from kvfold.kernels.triton.launch import Launch, View, blocks, power_of_two, view
-from kvfold.kernels.triton.sides import tile
+from kvfold.kernels.triton.sections import tile
 from kvfold.kernels.triton.softmax import LIFT
 
 
@@ -29,7 +29,7 @@ def merge(op: Attend, layout: PageLayout, rows: Tensor, partial: Tensor, sums: T
         out=view(op.out),
         lse=None if op.lse is None else View(op.lse, *op.lse.stride()),
         HEADS=heads,
-        VALUES=tile(layout.open_sides[1]),
+        VALUES=tile(layout.open_sections[1]),
         HADAMARD=layout.hadamard_block,
         ROWS=pairs,
         SPLITS=power_of_two(splits),

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kvfold.kernels.triton.codes import F16, INT2, INT4, INT8, PAGE, by_pairs, f16_range
-from kvfold.kernels.triton.sides import read
+from kvfold.kernels.triton.sections import read
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LIFT = tl.constexpr(13)  # weights are held times 2**LIFT, so that f16 doesn't flush a long tail of small ones
@@ -53,10 +53,12 @@ def query_range(queries: tl.tensor, latent_queries: tl.tensor, KEYS: tl.constexp
 
 
 @triton.jit
-def _slabs(queries: tl.tensor, up: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+def _slabs(queries: tl.tensor, up: tl.tensor, SECTION: tl.constexpr) -> tl.tuple:
     slabs: tl.tuple = ()
-    for slab in tl.static_range(tl.constexpr(SIDE.slabs)):
-        slabs += (_operand(_load(queries, slab * SIDE.slab, SIDE.slab, SIDE.dim) * up[:, None], SIDE.element),)
+    for slab in tl.static_range(tl.constexpr(SECTION.slabs)):
+        slabs += (
+            _operand(_load(queries, slab * SECTION.slab, SECTION.slab, SECTION.dim) * up[:, None], SECTION.element),
+        )
     return slabs
 
 
