@@ -9,7 +9,7 @@ NATIVE := CMakeLists.txt $(shell find csrc -type f)
 run: .venv/.installed
 	$(BIN)/kvfold run "$(PROMPT)"
 
-test: .venv/.dev
+test: .venv/.dev .venv/.browser
 	$(BIN)/pytest --numprocesses auto --dist loadfile
 
 lint: .venv/.dev
@@ -54,7 +54,7 @@ gpu-check:
 install-check: .venv/.dev
 	bash .ci/install-check
 
-oldest-check: .venv/.dev
+oldest-check: .venv/.dev .venv/.browser
 	bash .ci/oldest-check --numprocesses auto --dist loadfile
 
 .venv/.tools: constraints.txt
@@ -72,3 +72,10 @@ oldest-check: .venv/.dev
 	@echo "Installing kvfold with its test tools. The first time, this takes a few minutes."
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]"
 	touch .venv/.installed $@
+
+# The page's tests take the Chromium on PATH. Without one, root installs Debian's, and anyone else gets Playwright's.
+.venv/.browser: | .venv/.dev
+	command -v chromium \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null; } \
+		|| $(BIN)/playwright install --only-shell chromium
+	touch $@

@@ -41,8 +41,8 @@ def main() -> None:
                 raise SystemExit("the replies differ")
             runs.append(run)
     for index, name in enumerate(("cold", "warm", "from disk")):
-        seconds, ratio = median(run[index][0] for run in runs), median(run[0][0] / run[index][0] for run in runs)
-        print(f"{name:>9}: {seconds * 1000:6.0f} ms, {ratio:5.1f}x, {runs[0][index][1]} tokens reused")
+        seconds = median(run[index][0] for run in runs)
+        print(f"{name:>9}: {seconds * 1000:6.0f} ms, {runs[0][index][1]} tokens reused")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 
 
 def samples(path):
@@ -41,5 +41,5 @@ def test_links_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", PAGES["README.md"].read_text()))
+    listed = set(re.findall(r"\]\(docs/(?:reference/)?([\w-]+\.md)\)", PAGES["README.md"].read_text()))
     assert listed == PAGES.keys() - {"README.md", "CHANGELOG.md"}

@@ -96,7 +96,7 @@ def held_to(form, schema):
 
 
 def within_limits(form, schema, value):
-    """Whether a valid value is sure to be allowed, by the limits in docs/agents.md."""
+    """Whether a valid value is sure to be allowed, by the limits in chat/layout.py."""
     text, spelled = json.dumps(schema), json.dumps(value)
     if '"required"' in json.dumps(schema["properties"]) and ('"oneOf"' in text or '"not"' in text):
         return False

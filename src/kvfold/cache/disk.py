@@ -2,6 +2,21 @@
 
 A file is `_HEADER`, the name, and the bytes of its slot. It appears by a rename, so readers never see half of
 one. It is not synced: a file torn by a power cut fails its checksum, and costs only a recomputation.
+
+`folder.py` says where the files lie. A namespace is named by a hash of all that decides a page's bytes besides its
+tokens: the weights as loaded, the config, the formats, the back end's arithmetic and the version of the files. A page's
+hash is a SHA-256 chain over the salt, all the tokens up to its end, and the digest of any image that starts among them.
+
+Version 1 of a file is this, with little-endian numbers:
+
+    4 bytes     "KVFP"
+    4           the version
+    8           the size of the data
+    4           the CRC-32 of the data
+    34          the hash, then the index of the cache group in 2 bytes
+    any         the file's suffix, unless it is a page
+    the rest    a page: [layers, kv_heads, page bytes], as in `formats/layout.py`. A snapshot: float32 [layers, state],
+                in the back end's order. A branch has no data.
 """
 
 import hashlib

@@ -2,6 +2,14 @@
 
 A snapshot is named, evicted and stored as a page is. No sequence holds one for longer than a step, and none is taken
 without room, so they never stand in a request's way. A *point* is a count of pages, as in `resume.py`.
+
+A snapshot is as large as the model's state, so only those that last go to disk: a prompt's as they are taken, and a
+reply's when it ends. Each turn of a chat removes the earlier ones that are no longer needed, unless prompts branch
+there. All but the last of a reply's count as a day older than they are, so the disk's cap takes them first. In a full
+cache, those at neither an end nor a branch go first once they take a quarter of it.
+
+A prompt that leaves exactly at a snapshot cannot be told from a chat's next turn, so it counts as a branch only if it
+is at least twice as deep as the last one.
 """
 
 import time

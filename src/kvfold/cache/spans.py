@@ -2,6 +2,9 @@
 
 A copy is four times a page's size. So only those at a few points are named, and none goes to disk. Without them, a
 prompt is picked up where the span starts. A *point* is a count of pages, as in `resume.py`.
+
+A sliding run of f16 pages would be a little more accurate than spans, but then no prefix could be picked up from
+packed pages alone.
 """
 
 from collections.abc import Iterable, Iterator

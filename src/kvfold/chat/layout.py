@@ -3,6 +3,20 @@
 llguidance compiles JSON schemas itself, but only to JSON, and with the properties in the schema's order. A model that
 wrote a later optional argument first could then never write an earlier one. So objects and lists are laid out here,
 from shapes. This file reads no keyword of a schema, and so cannot overlook one.
+
+Every valid value can be written, with the spacing of `json.dumps`, within these limits:
+
+- A schema with `properties` and no `type` is an object. An unlisted key matches at most one of `patternProperties`, and
+  outside JSON's quotes it holds only ASCII letters, digits and `_$./-`.
+- Of more than 64 required arguments, the first come in order.
+- Where only required properties tell two objects of a `oneOf` apart, one cannot have all that the other requires.
+- Integers have no point and at most 200 digits. Other numbers have an exponent of at most 99. With `multipleOf`, or a
+  bound other than `minimum: 0`, they have none, and a bound beyond 1e15 is moved in to there.
+- A string without escapes cannot hold the tag that ends it, but for Qwen3.5's `</parameter>` in the middle of a line.
+- In Qwen3.5's and GLM's forms, text that reads as a number, a Boolean or null is one if the schema allows that value.
+  A string cannot start with `[` or `{` where the argument could be a list or an object. A union of objects has its
+  arguments sent at the end of the call, since a later one can decide the type of an earlier one.
+- `maxLength` and `maxItems` are at most 1,048,576, and arguments nest at most 100 levels deep.
 """
 
 import hashlib

@@ -1,4 +1,10 @@
-"""Splits a reply, as it is made, into thoughts, content and tool calls."""
+"""Splits a reply, as it is made, into thoughts, content and tool calls.
+
+Some slips are read as the model meant them. A JSON call of an offered tool counts in another tag, in a code fence or at
+the start of a line. A thought that is never closed, and ends with a whole call that fits its schema, gives that call.
+A closing tag that closes nothing is dropped. Qwen3.5 may misplace or omit its last `</parameter>`, and gpt-oss may
+leave `functions.` out of a name or add `<|constrain|>json` to its answer's header.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A chat as a JSON file. docs/storage.md gives the format."""
+"""A chat as a JSON file. docs/reference/storage.md gives the format."""
 
 import base64
 import json

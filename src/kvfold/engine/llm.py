@@ -39,7 +39,7 @@ MAX_SAMPLES = 4096
 class LLM:
     """A model with its cache. Calls from any number of threads are batched together, and share cached prefixes.
 
-    `model` is a name on the Hugging Face hub or a folder. docs/python.md describes every option.
+    `model` is a name on the Hugging Face hub or a folder. docs/reference/python.md describes every option.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""kvfold's kernels as PyTorch operations, for people who build their own runtime. `docs/ops.md` is the reference."""
+"""kvfold's kernels as PyTorch operations, for people who build their own runtime. See docs/reference/ops.md."""
 
 from kvfold.formats.catalog import PAGE as PAGE_SIZE
 from kvfold.kernels.masks import MaskCache, alibi_slopes

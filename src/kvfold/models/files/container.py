@@ -1,4 +1,34 @@
-"""The safetensors file of a converted model: named tensors, each quantized or plain. docs/models.md specifies it."""
+"""The safetensors file of a converted model: named tensors, each quantized or plain.
+
+Beside it, config.json has "quantization_config": {"quant_method": "kvfold", "version": 2, "weights": NAME}, where NAME
+is a format's, or any label for weights that were kept as a file held them. Tensors have the checkpoint's names. Experts
+are stacked under `experts.gate_up_proj` and `experts.down_proj`, and a draft head is under `mtp.*`.
+
+A tensor is plain, or it is a matrix in parts: runs of rows, each in its own `WeightFormat`. A matrix computes
+`(x * input_scale)[:, input_order] @ concat(parts).T`, and needs no further change. A part has the planes that its
+format needs, each [stack, rows, n]. Scaled rows are padded to whole groups, whole blocks and a multiple of 32 columns.
+
+    NAME                       a plain tensor
+    NAME:PART:codes            floats; or 8-bit codes as int8, less 128; or the low four bits of shorter codes, with
+                               the even column in the low half of a byte
+    NAME:PART:high_bits        the rest of 5- or 6-bit codes, eight or four to a byte, from the lowest bits up
+    NAME:PART:scales           a float for each block, or without blocks for each group; `offsets` is the same
+    NAME:PART:scale_factors    with blocks, an int8 for each group; `offset_factors` is the same
+    NAME:PART:zeros            with an offset of "code", a uint8 for each group
+    NAME:input_scale           f32 [columns], only if it is calibrated
+    NAME:input_order           int32 [columns], a permutation, only with act-order
+
+The metadata has these keys:
+
+    crc32       the CRC-32 of the file from byte 42 on, as 8 hex digits. It comes first, so they are bytes 34 to 41.
+    kvfold      the version
+    matrices    JSON: each matrix's `columns`, and the formats of its `parts` as objects with a `name` and the format's
+                fields. One with a `shape` too stands for a plain tensor, and stays in the file until it is needed.
+    aliases     JSON: for each tied tensor, the name that it is stored under
+
+Version 1 is read but not written. It has only f32, bf16, int8, int4 and the two FP8 formats, gives each part's format
+by name, and has no `input_order`, `shape` or label.
+"""
 
 import json
 import math

@@ -1,4 +1,10 @@
-"""Rounding weights so as to suit the inputs that they will meet."""
+"""Rounding weights so as to suit the inputs that they will meet.
+
+Calibration scales up the weights of loud input channels, so that they are rounded more finely, and tries five scales
+for each group. It keeps the key projections in int8, though for int5 and int6 only where heads share keys. Those two
+formats then store a group's scale as a byte, under a float for about 512 weights. Of routed experts, only the gate and
+up matrices are calibrated, by the search for scales alone.
+"""
 
 from dataclasses import dataclass, replace
 
