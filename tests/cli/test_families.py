@@ -27,4 +27,5 @@ def test_every_command_runs(kvfold, tmp_path, monkeypatch, case):
         run("convert", tmp_path / name, "-m", folder, *options)
         options = "--reference", folder, "--context", 128, "--kv", "int8", "--passkeys", 0, "--json"
         (result,) = run("eval", "-m", tmp_path / name, *options)["results"]
-        assert 0 < result["kl"] < (0.05 if name == "plain" else 1)
+        rounding = 0.25 if "moe" in case else 0.05  # it flips a few of a random router's choices
+        assert 0 < result["kl"] < (rounding if name == "plain" else 1)

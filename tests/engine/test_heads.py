@@ -116,11 +116,11 @@ def test_answers_are_the_same_in_batches_from_prefixes_and_after_preemption(
     cramped = make(folder, kv=kv, kv_memory=pages(roomy, 12), step_tokens=64)
     for llm in (roomy, cramped):
         drafts.clear()
-        requests = [submit(llm, prompt, **options)[0] for prompt in prompts]
+        streams = [submit(llm, prompt, **options)[1] for prompt in prompts]
         step(llm, 20)
         llm.engine.scheduler._preempt()
         finish(llm)
-        assert [each.reply.logprobs for each in requests] == [each.logprobs for each in expected]
+        assert [each[-1].completion.logprobs for each in streams] == [each.logprobs for each in expected]
         assert len(drafts) > 20
     assert roomy.stats().cached_tokens >= 192
     assert roomy.stats().accepted_tokens > 100

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.cli.pdfs import lines, pdf
-from tests.server.process import KEY, ServerProcess
+from tests.server.process import KEY, ServerProcess, wait_until
 from tests.server.scripted_model import save_scripted_model
 from tests.tiny_models import TEXT, save_tiny_model
 from tests.vision.tiny import picture, save_seeing_model
@@ -29,7 +29,7 @@ CUE = (
     "{% if enable_thinking is defined and not enable_thinking %}@off"
     "{% elif '@' in messages[-1].content %}@{{ messages[-1].content.split('@')[-1] }}{% endif %}"
 )
-expect.set_options(timeout=120_000)  # only a failing test waits this long
+expect.set_options(timeout=30_000)  # only a failing test waits this long
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,9 @@ def browser():
 @pytest.fixture
 def page(browser, served):
     """It has the key. No test may raise in it, break its policy, or make it ask anything of another host."""
-    context = browser.new_context(permissions=["clipboard-read"], viewport={"width": 1100, "height": 700})
+    context = browser.new_context(
+        permissions=["clipboard-read", "clipboard-write"], viewport={"width": 1100, "height": 700}
+    )
     page, faults = context.new_page(), []
     page.on("pageerror", faults.append)
     page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
@@ -99,6 +101,7 @@ def test_a_reply_is_drawn_copied_and_kept(page):
     page.get_by_text("Thoughts").click()
     expect(page.get_by_text("Let me see.")).to_be_visible()
     button(page, "Copy code").click()
+    wait_until(lambda: page.evaluate("navigator.clipboard.readText()"))
     assert page.evaluate("navigator.clipboard.readText()") == CODE
     page.locator("#message").fill("half a thought")
     page.get_by_role("link", name="New chat").click()
@@ -137,8 +140,9 @@ def test_edit_retry_and_undo_from_the_keyboard(page):
         if button(page, "Retry").first.evaluate("button => button === document.activeElement"):
             break
     page.keyboard.press("Enter")
-    expect(page.locator("#notice")).to_contain_text("2 turns were replaced")
     expect(page.locator(".reply")).to_have_text(["Yes."])
+    expect(button(page, "Undo")).to_be_visible()
+    page.reload()
     button(page, "Undo").press("Enter")
     expect(page.locator(".reply")).to_have_text(["Yes.", "No!"])
 
@@ -170,6 +174,21 @@ def test_a_long_prompt_shows_its_progress_and_can_be_stopped(page, served):
     button(page, "Stop").click()
     expect(page.locator(".figures")).to_have_text("Stopped")
     expect(page.locator(".reply")).not_to_be_empty()
+    served.server.wait_until_idle()
+
+
+def test_a_second_tab_cannot_write_over_a_reply(page, served):
+    page.get_by_label("Model", exact=True).select_option("endless")
+    send(page, TEXT)
+    expect(page.locator(".reply")).not_to_be_empty()
+    other = page.context.new_page()
+    other.add_init_script(f"sessionStorage.setItem('key', '{KEY}')")
+    other.goto(page.url)
+    expect(other.locator(".reply")).not_to_be_empty()
+    send(other, "Me too")
+    expect(other.locator("#notice")).to_contain_text("Another tab")
+    expect(other.locator("#message")).to_have_value("Me too")
+    button(page, "Stop").click()
     served.server.wait_until_idle()
 
 
@@ -228,6 +247,9 @@ def test_each_failure_has_a_message_and_keeps_what_was_typed(page):
     page.get_by_label("Edit message").fill("@no")
     page.keyboard.press("Enter")
     expect(notice).to_contain_text("The server is not answering")
+    page.get_by_role("link", name="New chat").click()
+    expect(page.locator("#welcome")).to_be_visible()
+    page.go_back()
     expect(page.get_by_label("Edit message")).to_have_value("@no")
     expect(page.locator(".reply")).to_have_text(["Yes."])
 

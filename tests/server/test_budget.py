@@ -67,9 +67,4 @@ def test_two_models_with_one_name():
 
 def test_an_owner_may_be_left_out_if_that_leaves_no_doubt():
     known = ["me/a", "me/b", "you/b"]
-    assert [names.closest(name, known) for name in ("A:latest", "hf.co/me/a", "b", "e/a")] == [
-        "me/a",
-        "me/a",
-        None,
-        None,
-    ]
+    assert [names.closest(name, known) for name in ("A:latest", "b", "e/a")] == ["me/a", None, None]

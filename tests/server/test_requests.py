@@ -137,12 +137,13 @@ def test_any_value_is_read_or_refused(name, value):
             job = parse(schema, CHAT | {"prompt": "a", "input": "a", name: value})
         except ApiError:
             continue
-        assert 1 <= job.n * len(job.prompts) <= limits.MAX_CHOICES
+        assert job.n * len(job.prompts) <= limits.MAX_CHOICES
+        assert job.prompts or schema.__name__.startswith("Ollama")  # whose empty requests load a model
 
 
 @pytest.mark.parametrize("schema", [ChatRequest, ResponsesRequest, MessagesRequest])
 @pytest.mark.parametrize("kind", ["file", "input_audio", "video_url"])
 def test_a_part_that_is_not_text_is_named(schema, kind):
     messages = [{"role": "user", "content": [{"type": kind}]}]
-    with pytest.raises(ApiError, match=f"only text.*{kind}"):
+    with pytest.raises(ApiError, match=f"not.*{kind}|{kind}.*not supported"):
         parse(schema, CHAT | {"messages": messages, "input": messages})

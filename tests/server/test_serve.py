@@ -126,7 +126,7 @@ def test_the_root_says_what_is_served_and_where(server, model, replicas):
     assert (about["model"], about["context_length"], about["replicas"]) == (model.name, CONTEXT, replicas or 1)
     assert about["base_urls"] == {"openai": f"{base}/v1", "anthropic": base, "ollama": base}
     statuses = [server.http.request(*route.split()).status_code for route in about["routes"]]
-    assert statuses == [400] * 12 + [200] * 5  # a POST with no body
+    assert statuses == [400] * 13 + [200] * 5  # a POST with no body
     refusal = server.http.get("/", headers={"Authorization": ""})
     assert (refusal.status_code, model.name in refusal.text) == (401, False)
 

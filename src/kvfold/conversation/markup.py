@@ -17,7 +17,7 @@ from markdown_it.token import Token
 _OPENS = re.compile(r""".\s[^\s.,/)\]]|(\W[(\["'“‘«]|.[—–/-])[\w`\[]""", re.DOTALL)  # noqa: RUF001
 _CLOSES = re.compile(r"""(?![\s(\[]["']).[^\s(\[{/\\](?!\.\w)[\s.,;:!?)\]"'”’»—–/-]""", re.DOTALL)  # noqa: RUF001
 _UNSPACED = re.compile("[\u3000-\u9fff\uac00-\ud7af\uff00-\uffef]")  # Chinese, Japanese and Korean
-_CELL = re.compile(r"((?:\\\||(`+)[^`]+\2|[^|])*)\|")  # a bar that is escaped or in code does not end a cell
+_CELL = re.compile(r"((?:\\\||(`{1,4})[^`]{1,400}\2|[^|])*)\|")  # a bar that is escaped or in code does not end a cell
 _LANGUAGE = re.compile(r"[A-Za-z][\w+#.-]*")
 _MARKUP = set("*`#>|-:_~[]\\")
 

@@ -46,7 +46,7 @@ def key(name: str) -> str:
 
 
 def closest(asked: str, names: Iterable[str]) -> str | None:
-    """The one name that is the same but for its host or its owner."""
+    """The one name that is the same but for its owner."""
     wanted = key(asked)
     found = [name for name in names if f"/{key(name)}".endswith(f"/{wanted}")]
     return found[0] if len(found) == 1 else None

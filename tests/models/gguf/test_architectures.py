@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from kvfold.models import Matrix, open_files, save_converted
-from kvfold.models.compute.rope import Llama3Scaling, RopeSpec
+from kvfold.models.compute.rope import Llama3Scaling, Rope
 from kvfold.models.files.sizes import own_sizes
 from tests.models.gguf.writing import converted, quantized, random_blocks, write
 from tests.models.running import IDS, kl, load, logits
@@ -18,7 +18,7 @@ from tests.tiny_models import save_tiny_model, tiny_config
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
 YARN_KEYS = {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 64}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-DIVISORS = RopeSpec(16, 1e4).frequencies(1) / RopeSpec(16, 1e4, Llama3Scaling(8, 64, 1, 4)).frequencies(1)
+DIVISORS = Rope(16, 1e4).frequencies(1) / Rope(16, 1e4, Llama3Scaling(8, 64, 1, 4)).frequencies(1)
 SHORT, LONG = [1 + pair / 8 for pair in range(6)], [1.0 + pair for pair in range(6)]
 QWEN35 = {
     "rope.dimension_count": 8,

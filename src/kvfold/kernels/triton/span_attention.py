@@ -7,7 +7,7 @@ from kvfold.kernels.instructions import SpanAttend
 from kvfold.kernels.triton.launch import Launch, View, blocks, power_of_two, view
 from kvfold.kernels.triton.staging import Step
 
-_TILE = 32
+_TILE = 16  # 32 would spill registers
 
 
 def span_attend(op: SpanAttend, step: Step) -> Launch:

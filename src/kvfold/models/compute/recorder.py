@@ -20,7 +20,7 @@ from kvfold.kernels import instructions as ins
 from kvfold.kernels.weight import Weight
 from kvfold.models.compute.entries import AbsorbedEntry, Entry, FloatEntry, MatrixEntry, Role, TableEntry
 from kvfold.models.compute.matrix import Matrix, Unpacked
-from kvfold.models.compute.rope import RopeSpec
+from kvfold.models.compute.rope import Rope
 
 Mode = Literal["store", "add"]
 
@@ -107,7 +107,7 @@ class Recorder:
         self.lookups: list[tuple[Unpacked, Tensor]] = []  # tables on the host, and the buffers that their rows go in
         self.layer = 0
         self.sight = Sight()
-        self.angles: dict[RopeSpec, ins.Angles] = {}
+        self.angles: dict[Rope, ins.Angles] = {}
         self._prefix = ""
         self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         self._instructions: list[ins.Instruction] = []
@@ -200,7 +200,7 @@ class Recorder:
         factor, term = (None if each is None else _heads(each) for each in (factor, term))
         self.add(ins.Elementwise(x=_heads(x), out=_heads(out), factor=factor, term=term, **settings))
 
-    def rotate(self, x: Tensor, rope: RopeSpec) -> None:
+    def rotate(self, x: Tensor, rope: Rope) -> None:
         """[rows, heads, dim], in place. A rope's angles are computed once a step, by the first layer to use them."""
         if rope not in self.angles:
             cos, sin = (self.buffer(f"{name} {len(self.angles)}", rope.dim // 2) for name in ("cos", "sin"))

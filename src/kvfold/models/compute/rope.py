@@ -69,7 +69,7 @@ Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | Proportion
 
 
 @dataclass(frozen=True)
-class RopeSpec:
+class Rope:
     dim: int  # the first channels of a head, which are all that turn
     theta: float
     scaling: Scaling | None = None
@@ -118,7 +118,7 @@ def rope_fields(config: Config) -> Config:
     return config.section("rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters")
 
 
-def read_rope(config: Config, dim: int, extras: Collection[str] = ()) -> RopeSpec:
+def read_rope(config: Config, dim: int, extras: Collection[str] = ()) -> Rope:
     """`extras` names the fields and the types that only some families implement, and that this one does."""
     fields = rope_fields(config)
     for name, value in fields.fields.items():
@@ -147,7 +147,7 @@ def read_rope(config: Config, dim: int, extras: Collection[str] = ()) -> RopeSpe
     if theta <= 1:
         raise theta_scope.error("rope_theta", "it must be above 1")
     if kind == "default":
-        return RopeSpec(dim, theta)
+        return Rope(dim, theta)
 
     context = config.size("max_position_embeddings")
     trained = config.size("original_max_position_embeddings", fields.size("original_max_position_embeddings", context))
@@ -174,7 +174,7 @@ def read_rope(config: Config, dim: int, extras: Collection[str] = ()) -> RopeSpe
         scaling = YarnScaling(factor, trained, slow, fast, fields.flag("truncate", True))
         relative = _sharpening(factor, mscale) / _sharpening(factor, mscale_all_dim)
         gain = fields.number("attention_factor", relative if mscale and mscale_all_dim else _sharpening(factor, 1))
-    return RopeSpec(dim, theta, scaling, gain, _sharpening(factor, mscale_all_dim) ** 2)
+    return Rope(dim, theta, scaling, gain, _sharpening(factor, mscale_all_dim) ** 2)
 
 
 def _sharpening(factor: float, mscale: float) -> float:

@@ -15,7 +15,7 @@ from kvfold.models.compute.blocks import LayerInputs
 from kvfold.models.compute.entries import Entry, MatrixEntry, Role
 from kvfold.models.compute.layer import Branch, Layer, Rescale
 from kvfold.models.compute.recorder import Listing, Recorder, RmsNorm
-from kvfold.models.compute.rope import LongScaling, RopeSpec
+from kvfold.models.compute.rope import LongScaling, Rope
 
 EMBEDDING, HEAD, LAYER = "model.embed_tokens", "lm_head", "model.layers.{}."
 
@@ -27,7 +27,7 @@ class Outline:
     entries: tuple[Entry, ...]  # everything that the decoder reads. A tied model has no head of its own.
     groups: tuple[Group, ...]
     places: Mapping[int, Place]  # of what each layer keeps
-    ropes: tuple[RopeSpec, ...]
+    ropes: tuple[Rope, ...]
     body: list[ins.Instruction]  # over empty buffers, as is the tail
     tail: list[ins.Instruction]
 

@@ -25,7 +25,7 @@ def _blocks(content: Any) -> Any:
 
 
 def _supported(kind: Any) -> Any:
-    if isinstance(kind, str) and any(word in kind for word in ("audio", "video")):
+    if isinstance(kind, str) and any(word in kind for word in ("audio", "video", "file")):
         raise ValueError(f"only text and images are supported, not {kind!r:.80}")
     return kind
 

@@ -10,7 +10,7 @@ from kvfold.kernels import instructions as ins
 from kvfold.kernels.masks import alibi_slopes
 from kvfold.models.compute.entries import Role
 from kvfold.models.compute.recorder import Gain, Mode, Recorder, RmsNorm
-from kvfold.models.compute.rope import RopeSpec
+from kvfold.models.compute.rope import Rope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +18,8 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int
-    rope: RopeSpec | None
-    query_rope: RopeSpec | None = None  # if it is not the keys'
+    rope: Rope | None
+    query_rope: Rope | None = None  # if it is not the keys'
     alibi: bool = False
     window: int | None = None  # None sees the whole context
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvfold.kernels import instructions as ins
 from kvfold.models.compute.entries import Role
 from kvfold.models.compute.recorder import Gain, Mode, Recorder
-from kvfold.models.compute.rope import RopeSpec
+from kvfold.models.compute.rope import Rope
 
 
 def spans(r: Recorder) -> Tensor:
@@ -57,7 +57,7 @@ class SpanAttention:
     qkv: tuple[str, ...]  # or one module that holds all three
     out: str
     bias: bool
-    rope: RopeSpec | AxialRope | None = None
+    rope: Rope | AxialRope | None = None
 
     def record(self, r: Recorder, x: Tensor, norm: Gain | None, out: Tensor, mode: Mode) -> None:
         hidden, heads, dim = x.shape[1], self.heads, self.head_dim

@@ -8,7 +8,7 @@ from kvfold.cache.group import PageGroup
 from kvfold.kernels import instructions as ins
 from kvfold.models.compute.entries import AbsorbedEntry, Role
 from kvfold.models.compute.recorder import Gain, Mode, Recorder, RmsNorm
-from kvfold.models.compute.rope import RopeSpec
+from kvfold.models.compute.rope import Rope
 
 _EPS = 1e-6  # the norms in here do not follow rms_norm_eps
 
@@ -22,7 +22,7 @@ class LatentAttention:
     kv_rank: int
     nope_dim: int
     value_dim: int
-    rope: RopeSpec
+    rope: Rope
     bias: bool = False
 
     def record(self, r: Recorder, x: Tensor, norm: Gain | None, out: Tensor, mode: Mode) -> None:

@@ -1,7 +1,7 @@
 // The box in which a message is written, with the files that will go with it.
 
 import * as api from "./api.js";
-import { byId, el, fill, notify } from "./dom.js";
+import { byId, el, fill, fitHeight, focusMessage, notify } from "./dom.js";
 import { documentChip, submitOnEnter } from "./turn.js";
 
 const MAX_BYTES = 32 << 20; // the server's limit on a body
@@ -65,10 +65,6 @@ export class Composer {
     this.#touched();
   }
 
-  focus() {
-    if (!matchMedia("(pointer: coarse)").matches) this.#field.focus();
-  }
-
   async #attach(files) {
     const messages = [];
     notify();
@@ -78,6 +74,7 @@ export class Composer {
       try {
         const document = await this.#read(file, messages);
         if (this.#reading.has(file)) this.#documents = [...this.#documents, document];
+        else messages.push(`${file.name} was not added, because you left its chat while it was being read.`);
       } catch (error) {
         messages.push(error.message);
       }
@@ -110,16 +107,14 @@ export class Composer {
   }
 
   #draw() {
-    const field = this.#field;
-    field.style.height = "auto";
-    field.style.height = `${field.scrollHeight}px`;
-    byId("send").disabled = this.#reading.size > 0 || !(field.value.trim() || this.#documents.length);
+    fitHeight(this.#field);
+    byId("send").disabled = this.#reading.size > 0 || !(this.#field.value.trim() || this.#documents.length);
     if (this.#drawn[0] === this.#documents && this.#drawn[1] === this.#reading.size) return;
     this.#drawn = [this.#documents, this.#reading.size];
     const remove = (gone) => () => {
       this.#documents = this.#documents.filter((each) => each !== gone);
       this.#touched();
-      this.focus();
+      focusMessage();
     };
     const reading = [...this.#reading].map(({ name }) => el("li", { class: "waiting" }, el("span", {}, `Reading ${name}…`)));
     fill(byId("attached"), [this.#documents.map((each) => documentChip(each, remove(each))), reading]);

@@ -30,20 +30,34 @@ export function iconButton(name, label, click) {
 }
 
 export function copyButton(label, text) {
-  const button = iconButton("copy", label, () => {
-    // A phone that reaches the server over plain HTTP has no `navigator.clipboard`, and this works everywhere.
-    const put = (event) => {
-      event.clipboardData.setData("text/plain", text());
-      event.preventDefault();
-    };
-    document.addEventListener("copy", put);
-    const copied = document.execCommand("copy");
-    document.removeEventListener("copy", put);
-    if (!copied) return notify("The browser did not allow copying.");
+  const copied = () => {
     button.replaceChildren(icon("done"));
     setTimeout(() => button.replaceChildren(icon("copy")), 1500);
-  });
+  };
+  const button = iconButton("copy", label, () => copy(text()).then(copied, () => notify("The browser did not allow copying.")));
   return button;
+}
+
+/** A page that came over plain HTTP, as on a phone, has no `navigator.clipboard`. */
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  const [field, focused] = [el("textarea", { class: "unseen", readonly: "" }, text), document.activeElement];
+  document.body.append(field);
+  field.focus();
+  field.setSelectionRange(0, text.length);
+  const done = document.execCommand("copy");
+  field.remove();
+  focused.focus();
+  if (!done) throw new Error();
+}
+
+export function focusMessage() {
+  if (!matchMedia("(pointer: coarse)").matches) byId("message").focus(); // a phone's keyboard would cover the reply
+}
+
+export function fitHeight(field) {
+  field.style.height = "auto";
+  field.style.height = `${field.scrollHeight}px`;
 }
 
 /** A bar with a part for each class, as wide as its share of the total. */
@@ -58,13 +72,14 @@ export function bar(total, parts) {
 
 /** Shows a message above the composer, or with none takes it down. `undo` makes it news and not a fault. */
 export function notify(message, undo) {
-  const takeBack = () => {
+  const dismiss = () => {
     notify();
-    undo();
+    focusMessage();
   };
-  const button = undo && el("button", { class: "pill", click: takeBack }, "Undo");
+  const button = undo && el("button", { class: "pill", click: () => undo().then(dismiss) }, "Undo");
   byId("notice").className = undo ? "" : "fault";
-  fill(byId("notice"), message ? [el("p", {}, message), button, iconButton("close", "Dismiss", () => notify())] : []);
+  fill(byId("notice"), message ? [el("p", {}, message), button, iconButton("close", "Dismiss", dismiss)] : []);
+  button?.focus();
 }
 
 export const count = (number) => number.toLocaleString("en");

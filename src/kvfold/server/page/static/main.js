@@ -1,11 +1,12 @@
 // The page as a whole: which chat is open, and what happens to a message from the composer to the store.
 
 import { Composer } from "./composer.js";
-import { byId, count, el, fill, iconButton, notify } from "./dom.js";
+import { byId, count, el, fill, focusMessage, iconButton, notify } from "./dom.js";
 import { watchMemory } from "./memory.js";
 import { Reply } from "./reply.js";
 import { Settings } from "./settings.js";
 import * as store from "./store.js";
+import * as tabs from "./tabs.js";
 import { TurnView } from "./turn.js";
 
 const SAVE_EVERY = 2000; // ms, while a reply is being written
@@ -13,11 +14,13 @@ const replies = new Map(); // by their chats' ids. A reply goes on while another
 const scroller = byId("scroller");
 let chat = store.newChat(Settings.latest());
 let views = [];
+const edits = new Map(); // by a chat's id, the editor that was open when it was last drawn
+let drawnId;
 let draftTimer, listed;
 
 const report = (error) => notify(error.message);
 const draftKey = (of) => (of.turns.length ? of.id : "");
-const save = (saved) => store.saveChat(saved).then(drawList).catch(report);
+const save = (saved) => store.saveChat(saved).then(() => tabs.tellSaved(saved.id)).then(drawList).catch(report);
 
 function saveDraft() {
   clearTimeout(draftTimer);
@@ -37,22 +40,25 @@ const settings = new Settings(() => {
 });
 const composer = new Composer({
   send: (draft) => ask(chat.turns.length, draft),
-  editLast: () => views.at(-1)?.edit(),
+  editLast: () => replies.has(chat.id) || views.at(-1)?.edit(),
   cannotSee: () => settings.model && !settings.model.capabilities.includes("vision") && settings.model.name,
   changed: () => saveDraftSoon(),
 });
 
 /** Asks in place of the turn at `index` and those after it. If no reply comes, all is put back as it was. */
 async function ask(index, message) {
-  const [own, before] = [chat, chat.turns];
+  const [own, before, replaced] = [chat, chat.turns, chat.replaced];
   const isNew = index === before.length;
   if (replies.has(own.id)) return;
+  if (tabs.writingElsewhere.has(own.id)) return notify("Another tab is writing a reply in this chat.");
   notify();
+  tabs.tellWriting(own.id, true);
   if (isNew) composer.show();
+  else views[index].editing = null;
   saveDraft();
   const turn = { asked: message.text, documents: message.documents, reply: "", thought: "", tree: { blocks: [], length: 0 } };
   own.began = before.length ? own.began : store.now();
-  own.turns = [...before.slice(0, index), turn];
+  Object.assign(own, { turns: [...before.slice(0, index), turn], replaced: isNew ? null : before });
   history.replaceState(null, "", `#${own.id}`);
 
   let [savedAt, frame] = [performance.now(), null];
@@ -68,7 +74,7 @@ async function ask(index, message) {
   });
   replies.set(own.id, reply);
   drawChat();
-  composer.focus();
+  focusMessage();
   if (isNew) save(own);
   try {
     if (!settings.model) await settings.fetchModels();
@@ -78,52 +84,55 @@ async function ask(index, message) {
     report(error);
   }
   replies.delete(own.id);
-  if (!(turn.reply || turn.thought || turn.figures)) return takeBack(own, before, index, message);
+  tabs.tellWriting(own.id, false);
+  if (!(turn.reply || turn.thought || turn.figures)) {
+    return takeBack(Object.assign(own, { turns: before, replaced }), index, message);
+  }
   save(own);
   if (own !== chat) return;
-  following(() => views.at(-1).update());
-  drawControls();
-  byId("announcer").textContent = turn.reply;
-  if (!isNew && !byId("notice").hasChildNodes()) offerUndo(own, before, index);
-}
-
-async function takeBack(own, before, index, message) {
-  const [isOpen, earlier] = [own === chat, before[index]];
-  own.turns = before;
-  save(own);
-  if (isOpen) {
-    if (!before.length) history.replaceState(null, "", "#");
-    drawChat();
-    if (!earlier) composer.restore(message);
-    else if (earlier.asked !== message.text) views[index].edit(message.text, message.documents);
-  } else if (draftKey(own) === draftKey(chat)) {
-    composer.restore(message);
-  } else {
-    const { text = "", documents = [] } = (await store.loadDraft(draftKey(own))) ?? {};
-    const draft = { text: `${message.text}\n\n${text}`.trim(), documents: [...message.documents, ...documents] };
-    await store.saveDraft(draftKey(own), draft);
-  }
-}
-
-function offerUndo(own, before, index) {
-  const replaced = before.length - index;
-  notify(replaced > 1 ? `${replaced} turns were replaced.` : "The earlier reply was replaced.", () => {
-    own.turns = before;
-    save(own);
-    drawChat();
+  following(() => {
+    views.at(-1).update();
+    drawControls();
   });
+  byId("announcer").textContent = turn.reply;
+}
+
+/** Returns a message that got no reply to where it was written. */
+async function takeBack(own, index, message) {
+  const earlier = own.turns[index];
+  save(own);
+  if (earlier && (earlier.asked !== message.text || earlier.documents !== message.documents)) {
+    edits.set(own.id, [index, message.text, message.documents]);
+  }
+  if (own === chat) {
+    if (!own.turns.length) history.replaceState(null, "", "#");
+    drawChat();
+  }
+  if (earlier) return;
+  if (draftKey(own) === draftKey(chat)) return composer.restore(message);
+  const { text = "", documents = [] } = (await store.loadDraft(draftKey(own))) ?? {};
+  const draft = { text: `${message.text}\n\n${text}`.trim(), documents: [...message.documents, ...documents] };
+  await store.saveDraft(draftKey(own), draft);
+}
+
+/** Undoing it again brings back the newer turns. */
+function undoReplacement() {
+  [chat.turns, chat.replaced] = [chat.replaced, chat.turns];
+  save(chat);
+  drawChat();
 }
 
 async function remove(id) {
   if (draftTimer) saveDraft();
   const gone = id === chat.id ? chat : await store.loadChat(id);
-  if (replies.has(id)) return notify("Stop that chat's reply before you delete it.");
+  const draft = await store.loadDraft(id);
+  if (replies.has(id) || tabs.writingElsewhere.has(id)) return notify("Stop that chat's reply before you delete it.");
   await save({ ...gone, turns: [] });
   if (gone === chat) {
     history.replaceState(null, "", "#");
     await open("");
   }
-  notify("The chat was deleted.", () => save(gone));
+  notify("The chat was deleted.", () => store.saveDraft(id, draft).then(() => save(gone)));
 }
 
 /** Keeps the end of the chat in sight, unless the reader has scrolled away from it. */
@@ -135,11 +144,17 @@ function following(change) {
 
 function drawChat() {
   const reply = replies.get(chat.id);
+  const open = views.findIndex((view) => view.editing);
+  if (open >= 0) edits.set(drawnId, [open, ...views[open].editing()]);
+  drawnId = chat.id;
   views = chat.turns.map((turn, index) => new TurnView(turn, (text, documents) => ask(index, { text, documents })));
   fill(byId("turns"), views.map((view) => view.element));
   for (const view of views) view.update(reply?.turn === view.turn ? reply : null);
   drawControls();
   scroller.scrollTop = scroller.scrollHeight;
+  const [index, ...edited] = edits.get(chat.id) ?? [];
+  edits.delete(chat.id);
+  views[index]?.edit(...edited);
 }
 
 function drawControls() {
@@ -148,6 +163,7 @@ function drawControls() {
   byId("export").disabled = !chat.turns.length;
   byId("send").hidden = isBusy;
   byId("stop").hidden = !isBusy;
+  byId("replaced").hidden = isBusy || !chat.replaced;
   byId("turns").classList.toggle("busy", isBusy);
   const limit = settings.model?.max_context;
   byId("context").textContent = figures && limit ? `${count(figures.prompt + figures.made)} of ${count(limit)} tokens` : "";
@@ -172,8 +188,8 @@ async function open(id) {
   chat = found ?? store.newChat(Settings.latest());
   settings.show(chat.settings);
   composer.show(draft);
+  focusMessage();
   drawChat();
-  composer.focus();
 }
 
 async function route() {
@@ -188,8 +204,9 @@ async function route() {
 
 byId("stop").onclick = () => {
   replies.get(chat.id)?.stop();
-  composer.focus();
+  focusMessage();
 };
+byId("undo").onclick = undoReplacement;
 byId("export").onclick = () => {
   const file = store.savedChat(chat, { ...settings.model?.chat_options, think: settings.think });
   const href = URL.createObjectURL(new Blob([file], { type: "application/json" }));
@@ -198,12 +215,16 @@ byId("export").onclick = () => {
 };
 byId("sidebar").addEventListener("click", (event) => event.target.closest("a") && byId("sidebar").togglePopover(false));
 onkeydown = (event) => {
-  const isTaken = document.querySelector("dialog[open], :popover-open") || event.target.closest("article form");
+  const isTaken = document.querySelector("dialog[open], :popover-open");
   if (event.key === "Escape" && !isTaken) replies.get(chat.id)?.stop();
 };
 onhashchange = route;
 addEventListener("focus", () => settings.model && settings.fetchModels().catch(() => {})); // a message will report it
-store.onChangeElsewhere(async (id) => {
+document.addEventListener("visibilitychange", () => {
+  for (const reply of replies.values()) save(reply.chat);
+  if (composer.draft.text || composer.draft.documents.length) saveDraft(); // another tab may have replaced it
+});
+tabs.onSavedElsewhere(async (id) => {
   if (id === chat.id && !replies.has(id)) {
     Object.assign(chat, (await store.loadChat(id)) ?? { turns: [] });
     settings.show(chat.settings);

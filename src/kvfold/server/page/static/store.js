@@ -2,12 +2,12 @@
 //
 // Version 1 of the database has three stores, all keyed by a chat's id:
 //   titles  {id, title, updated}, so that the list is drawn without reading any document
-//   chats   {id, began, settings, turns: [{asked, documents, reply, thought, tree, model, figures}]}
+//   chats   {id, began, settings, turns: [{asked, documents, reply, thought, tree, model, figures}], replaced},
+//           where `replaced` is the turns as they were before the latest edit or retry
 //   drafts  {text, documents}: what is in the composer. A new chat's is under "".
 
 const VERSION = 1;
 const STORES = ["titles", "chats", "drafts"];
-const otherTabs = new BroadcastChannel("chats");
 let database;
 
 function open() {
@@ -20,7 +20,7 @@ function open() {
 }
 
 /** Runs `work` in one transaction, and gives the result of the request that it returns. */
-async function transact(mode, work) {
+async function transact(mode, work, tries = 2) {
   try {
     const transaction = (await (database ??= open())).transaction(STORES, mode);
     const request = work(Object.fromEntries(STORES.map((name) => [name, transaction.objectStore(name)])));
@@ -29,14 +29,15 @@ async function transact(mode, work) {
       transaction.onabort = () => reject(transaction.error);
     });
   } catch (error) {
-    throw new Error(`This browser cannot keep the chat, so export it if you need it (${error.name}).`);
+    database = null; // Safari closes the connections of a tab in the background
+    if (tries > 1) return transact(mode, work, tries - 1);
+    throw new Error(`This browser cannot keep the chat, so export it if you need it (${error?.name}).`);
   }
 }
 
 export const loadChat = (id) => transact("readonly", ({ chats }) => chats.get(id));
 export const loadDraft = (id) => transact("readonly", ({ drafts }) => drafts.get(id));
 export const saveDraft = (id, draft) => transact("readwrite", ({ drafts }) => drafts.put(draft, id));
-export const onChangeElsewhere = (listener) => (otherTabs.onmessage = (event) => listener(event.data));
 
 export async function listChats() {
   return (await transact("readonly", ({ titles }) => titles.getAll())).sort((a, b) => b.updated - a.updated);
@@ -51,7 +52,6 @@ export async function saveChat(chat) {
     titles.put({ id, title, updated: Date.now() }, id);
     chats.put(chat, id);
   });
-  otherTabs.postMessage(id);
 }
 
 export function newChat(settings) {

@@ -1,6 +1,6 @@
 // One turn of a chat on the page: what was asked, the reply, and its figures.
 
-import { bar, copyButton, count, duration, el, fill, icon, iconButton } from "./dom.js";
+import { bar, copyButton, count, duration, el, fill, fitHeight, icon, iconButton } from "./dom.js";
 import { drawer } from "./markdown.js";
 
 export function documentChip({ name, image }, remove) {
@@ -9,9 +9,12 @@ export function documentChip({ name, image }, remove) {
   return el("li", {}, picture, el("span", { title: name }, name), remove && iconButton("close", `Remove ${name}`, remove));
 }
 
+/** Whether a key is meant for an input method. Safari shows that only by the key's code. */
+const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 /** Enter submits, except on a phone, whose keyboard has no other way to start a line. */
 export function submitOnEnter(event) {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event) || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
   event.target.form.requestSubmit();
 }
@@ -24,6 +27,7 @@ export class TurnView {
   #reply = el("div", { class: "reply" });
   #status = el("div", { class: "status" });
   #draw = drawer(this.#reply);
+  editing = null; // while the editor is open, a function that gives what it holds
 
   /** `ask(text, documents)` replaces this turn and the later ones. */
   constructor(turn, ask) {
@@ -52,14 +56,20 @@ export class TurnView {
       if (field.value.trim() || documents.length) this.ask(field.value, documents);
     };
     const buttons = [el("button", { type: "button", class: "pill", click: cancel }, "Cancel"), el("button", { class: "pill primary" }, "Send")];
-    const keydown = (event) => event.key === "Escape" && cancel();
-    fill(this.#asking, [el("form", { submit, keydown }, el("ul", { class: "documents" }, chips), field, el("div", {}, buttons))]);
+    const keydown = (event) => {
+      event.stopPropagation();
+      if (event.key === "Escape" && !isComposing(event)) cancel();
+    };
+    this.editing = () => [field.value, documents];
+    fill(this.#asking, [el("form", { submit, keydown, input: () => fitHeight(field) }, el("ul", { class: "documents" }, chips), field, el("div", {}, buttons))]);
+    fitHeight(field);
     field.focus();
     field.setSelectionRange(text.length, text.length);
   }
 
   #showAsked() {
     const { asked, documents } = this.turn;
+    this.editing = null;
     const button = iconButton("edit", "Edit", () => this.edit());
     const chips = el("ul", { class: "documents" }, documents.map((each) => documentChip(each)));
     fill(this.#asking, [chips, el("div", { class: "asked" }, button, asked && el("p", { dir: "auto" }, asked))]);
