@@ -10,7 +10,7 @@ run: .venv/.installed
 	$(BIN)/kvfold run "$(PROMPT)"
 
 test: .venv/.dev .venv/.browser
-	$(BIN)/pytest --numprocesses auto --dist loadfile
+	$(BIN)/pytest --numprocesses auto --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -70,7 +70,7 @@ oldest-check: .venv/.dev .venv/.browser
 
 .venv/.dev: .venv/.tools pyproject.toml $(NATIVE)
 	@echo "Installing kvfold with its test tools. The first time, this takes a few minutes."
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]"
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --no-compile --editable ".[dev]"
 	touch .venv/.installed $@
 
 # The page's tests take the Chromium on PATH. Without one, root installs Debian's, and anyone else gets Playwright's.

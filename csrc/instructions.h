@@ -70,7 +70,7 @@ struct Angles {
   int64_t period;
 };
 
-struct Rope {
+struct ApplyRope {
   Floats x, cos, sin;
   bool interleaved;
 };
@@ -148,7 +148,7 @@ struct DeltaRule {
 
 // Neighbouring instructions in which a row depends on no other row. They are fused into one pass, so that a token's
 // queries and keys are normed, rotated and written to the cache while they are in L1.
-using RowInstruction = std::variant<Embed, Norm, Elementwise, Angles, Rope, Append, Route>;
+using RowInstruction = std::variant<Embed, Norm, Elementwise, Angles, ApplyRope, Append, Route>;
 using RowPass = std::vector<RowInstruction>;
 
 using Stage =

@@ -79,7 +79,7 @@ KVFOLD_INLINE void rotate(float* __restrict a, float* __restrict b, int64_t stri
   }
 }
 
-void rope(const Rope& op, int64_t row) {
+void rope(const ApplyRope& op, int64_t row) {
   const int64_t pairs = op.cos.dim;
   for (int64_t head = 0; head < op.x.heads; ++head) {
     float* x = op.x.at(row, head);
@@ -98,7 +98,7 @@ void row_pass(Context& context, const RowPass& pass, int64_t rows, std::span<con
         if (auto* op = std::get_if<Norm>(&instruction)) norm(*op, row);
         if (auto* op = std::get_if<Elementwise>(&instruction)) elementwise(*op, row, 0, op->out.dim);
         if (auto* op = std::get_if<Angles>(&instruction)) angles(*op, row);
-        if (auto* op = std::get_if<Rope>(&instruction)) rope(*op, row);
+        if (auto* op = std::get_if<ApplyRope>(&instruction)) rope(*op, row);
         if (auto* op = std::get_if<Append>(&instruction)) append(*op, std::get<Batch>(batches[op->place.group]), row);
         if (auto* op = std::get_if<Route>(&instruction)) route(*op, row);
       }

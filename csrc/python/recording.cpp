@@ -133,7 +133,7 @@ Angles read_angles(const Fields& f) {
   return op;
 }
 
-Rope read_rope(const Fields& f) {
+ApplyRope read_rope(const Fields& f) {
   const Floats cos = f.rows("cos", {kAny, kAny});
   return {f.rows("x", {kAny, kAny, 2 * cos.dim}), cos, f.rows("sin", {kAny, cos.dim}), f.get<bool>("interleaved")};
 }
@@ -235,7 +235,7 @@ Recording::Recording(const nb::tuple& instructions) {
     else if (kind == "Norm") fuse(read_norm(f));
     else if (kind == "Elementwise") fuse_unless_wide(read_elementwise(f));
     else if (kind == "Angles") fuse(read_angles(f));
-    else if (kind == "Rope") fuse(read_rope(f));
+    else if (kind == "ApplyRope") fuse(read_rope(f));
     else if (kind == "Append")
       fuse(Append{f.place(), f.rows("keys", {kAny, kAny, kAny}), f.rows("values", {kAny, kAny, kAny})});
     else if (kind == "Route") fuse(read_route(f));

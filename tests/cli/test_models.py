@@ -68,7 +68,8 @@ def test_every_name_that_is_printed_runs(kvfold, home, tiny, gguf, monkeypatch):
         "~/my models/me/mlx",
     ]
     for name, *_, verdict in rows:
-        assert (verdict, kvfold("run", "Hi", "--max-tokens", 1, "--threads", 1, "-m", name).status) == ("yes", 0)
+        ran = kvfold("run", "Hi", "--max-tokens", 1, "--temperature", 0, "--threads", 1, "-m", name)
+        assert (verdict, ran.status) == ("yes", 0), ran.err
     sizes = {model["name"]: model["bytes"] for model in json.loads(kvfold("models", "--json").out)["models"]}
     assert sizes["me/float"] == sum(map(len, files_of(tiny).values()))
     assert (sizes["me/gguf:Q4_0"], sizes["ollama:tiny:1b"]) == (len(gguf), len(gguf) + 4)

@@ -270,7 +270,7 @@ def test_bad_instructions(rig, subtests):
             ("frequencies has shape", {"frequencies": z(3)}),
             ("sin has shape", {"sin": z(2, 3)}),
         ],
-        ins.Rope(x=z(2, 1, 8), cos=z(2, 4), sin=z(2, 4)): [
+        ins.ApplyRope(x=z(2, 1, 8), cos=z(2, 4), sin=z(2, 4)): [
             ("x has shape", {"x": z(2, 1, 6)}),
             (short, {"cos": z(1, 4)}),
             ("sin has shape", {"sin": z(2, 3)}),

@@ -104,9 +104,9 @@ def test_norm_and_rope():
         program = [
             ins.Norm(x=out, gain=gain, eps=1e-6, out=out),
             ins.Angles(positions=positions, frequencies=frequencies, gain=1.1, **table),
-            ins.Rope(x=out, **table),
+            ins.ApplyRope(x=out, **table),
             ins.Elementwise(x=out, function="gelu", factor=out, out=out),
-            ins.Rope(x=out, interleaved=True, **table),
+            ins.ApplyRope(x=out, interleaved=True, **table),
         ]
         rig.run(program, len(x))
         return out

@@ -25,7 +25,7 @@ def test_a_run_touches_only_its_rows(rig):
         ins.Linear(x=x, weights=(square,), out=y),
         ins.Norm(x=y.view(4, 2, 4), gain=rig.constant(torch.ones(4)), eps=1e-6, out=normed),
         ins.Angles(positions=ids, frequencies=rig.constant(torch.rand(2)), gain=1.0, cos=cos, sin=sin),
-        ins.Rope(x=normed, cos=cos, sin=sin),
+        ins.ApplyRope(x=normed, cos=cos, sin=sin),
         ins.HeadLinear(x=normed, weight=rig.weight(torch.randn(2, 4, 4), F32), out=heads),
         ins.Elementwise(x=normed, function="tanh", out=heads),
         ins.Route(logits=x, **choice),

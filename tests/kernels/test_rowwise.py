@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvfold.kernels.instructions import Angles, Elementwise, Norm, Rope
+from kvfold.kernels.instructions import Angles, ApplyRope, Elementwise, Norm
 from tests.kernels import oracle
 from tests.kernels.rig import assert_close, dense_and_strided, heavy
 
@@ -91,7 +91,7 @@ def test_angles(rig, pairs, growth):
 def test_rope(rig, tokens, heads, pairs, interleaved):
     values, cos, sin = torch.randn(tokens, heads, 2 * pairs), torch.randn(tokens, pairs), torch.randn(tokens, pairs)
     x = rig.inout(values)
-    rig.run([Rope(x=x, cos=rig.input(cos), sin=rig.input(sin), interleaved=interleaved)], tokens)
+    rig.run([ApplyRope(x=x, cos=rig.input(cos), sin=rig.input(sin), interleaved=interleaved)], tokens)
     assert_close(x, oracle.rope(values, cos, sin, interleaved), 1e-6)
 
 

@@ -119,7 +119,7 @@ def cache_write(kv, key_dim=128, value_dim=128, *, latent=False, rope=True):
     x, values = empty(16, 2 * 8 * max(key_dim, value_dim)).tensor_split([8 * key_dim], dim=1)
     x, values = x.unflatten(1, (8, -1)), values[:, : kv_heads * value_dim].unflatten(1, (kv_heads, -1))
     angles = empty(16, key_dim // 2)
-    ops = [ins.Rope(x=x, cos=angles, sin=angles, interleaved=latent)] if rope else []
+    ops = [ins.ApplyRope(x=x, cos=angles, sin=angles, interleaved=latent)] if rope else []
     ops += [ins.Append(keys=x[:, -kv_heads:], values=values), ins.Seal()]
     return Work(ops, 16, (_batch(layout, kv_heads, 16, 1),))
 
@@ -192,7 +192,7 @@ def rowwise(weights):
         ins.Embed(table=weight(weights, 152064, 3584), ids=ids, out=x),
         ins.Norm(x=x[:, None], gain=empty(3584), eps=1e-6, out=x[:, None]),
         ins.Angles(positions=ids, frequencies=empty(64), gain=1.0, cos=angles, sin=angles),
-        ins.Rope(x=heads, cos=angles, sin=angles),
+        ins.ApplyRope(x=heads, cos=angles, sin=angles),
         ins.Elementwise(x=heads[..., :1], function="gelu", factor=heads, term=heads, out=heads),
         ins.Elementwise(x=logits, function="tanh", out=logits),
     ]

@@ -138,7 +138,7 @@ def test_tensors_that_disagree_are_refused(backend):
         r"Linear.bias has shape \[7\]": ins.Linear(x=x, weights=(square,), out=x, bias=x[0, 1:]),
         "gated Linear takes two": ins.Linear(x=x, weights=(square,), out=x, mode="gated"),
         "HeadLinear.x": ins.HeadLinear(x=x[:, None], weight=stack, out=x[:, None]),
-        "Rope.x": ins.Rope(x=x[:, None], cos=x, sin=x),
+        "ApplyRope.x": ins.ApplyRope(x=x[:, None], cos=x, sin=x),
         "cannot choose 2 of 8": ins.Route(logits=x, groups=3, **choice),
         "Experts.down": ins.Experts(x=x, gate=stack, up=stack, down=square, out=x, **choice),
         "cannot run 2 rows": ins.Linear(x=x, weights=(square,), out=x[:1]),

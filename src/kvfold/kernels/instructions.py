@@ -98,7 +98,7 @@ class Angles:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Rope:
+class ApplyRope:
     """Rotate `x` in place. Pair i is channels (i, i + pairs), or (2i, 2i + 1) when `interleaved`."""
 
     x: Tensor  # [T, heads, 2 * pairs]
@@ -248,6 +248,6 @@ class DeltaRule:
 
 Instruction = (
     (Embed | Norm | Elementwise | Linear | HeadLinear)
-    | (Angles | Rope | Append | Seal | Attend | SpanAttend)
+    | (Angles | ApplyRope | Append | Seal | Attend | SpanAttend)
     | (Route | Experts | Convolve | DeltaRule)
 )

@@ -150,4 +150,4 @@ def _rope(x: Tensor, positions: Tensor, frequencies: Tensor, interleaved: bool, 
     cos, sin = output(x, rows, pairs), output(x, rows, pairs)
     turned = out.copy_(x.detach()).view(rows, *x.shape[-2:])[..., : 2 * pairs]
     angles = ins.Angles(positions=narrow.to(x.device), frequencies=buffer(frequencies), gain=gain, cos=cos, sin=sin)
-    backend_for(x.device).run([angles, ins.Rope(x=turned, cos=cos, sin=sin, interleaved=interleaved)], rows)
+    backend_for(x.device).run([angles, ins.ApplyRope(x=turned, cos=cos, sin=sin, interleaved=interleaved)], rows)

@@ -53,7 +53,7 @@ def test_rope_fused_with_the_cache_write_equals_the_two_apart(rig, dim, interlea
     for together in (True, False):
         qkv, pages = rig.inout(start), poisoned_pages(rig, shape, 2)
         ops = [
-            ins.Rope(x=qkv[:, :5], cos=cos, sin=sin, interleaved=interleaved),
+            ins.ApplyRope(x=qkv[:, :5], cos=cos, sin=sin, interleaved=interleaved),
             ins.Append(keys=qkv[:, 3:5], values=qkv[:, 5:], layer=LAYER),
         ]
         assert isinstance(fuse(ops)[0], RopeAppend)
@@ -65,7 +65,7 @@ def test_rope_fused_with_the_cache_write_equals_the_two_apart(rig, dim, interlea
 
 def test_rope_is_not_fused_with_other_keys_or_with_values_that_it_rotates():
     x, angles = torch.zeros(2, 4, 8), torch.zeros(2, 4)
-    rope = ins.Rope(x=x[:, :3], cos=angles, sin=angles)
+    rope = ins.ApplyRope(x=x[:, :3], cos=angles, sin=angles)
     for keys, values in [(x[:, :1], x[:, 3:]), (x[:, 2:3], x[:, 2:3]), (x[:, 2:3].clone(), x[:, 3:])]:
         assert len(fuse([rope, ins.Append(keys=keys, values=values)])) == 2
 

@@ -66,7 +66,7 @@ class ReferenceBackend(RowMajorBackend):
                 angles = op.positions[:n, None].float() * op.frequencies
                 gain = op.gain * (1 + op.growth * (op.positions[:n, None] // op.period).clamp(min=0).log1p())
                 op.cos[:n], op.sin[:n] = angles.cos() * gain, angles.sin() * gain
-            case ins.Rope():
+            case ins.ApplyRope():
                 x, cos, sin = op.x[:n], op.cos[:n, None], op.sin[:n, None]
                 a, b = (x[..., 0::2], x[..., 1::2]) if op.interleaved else x.chunk(2, dim=-1)
                 a[:], b[:] = a * cos - b * sin, b * cos + a * sin

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from kvfold.kernels.instructions import Append, Rope
+from kvfold.kernels.instructions import Append, ApplyRope
 from kvfold.kernels.triton.codes import PAGE, hadamard, saturate
 from kvfold.kernels.triton.launch import Launch, View, blocks, power_of_two, rows_at_once, view
 from kvfold.kernels.triton.sections import layer_view, tile
@@ -14,27 +14,27 @@ from kvfold.kernels.triton.staging import Step
 
 @dataclass(frozen=True, eq=False)
 class RopeAppend:
-    """A `Rope` whose last heads are the keys of the `Append` that follows it."""
+    """An `ApplyRope` whose last heads are the keys of the `Append` that follows it."""
 
-    rope: Rope
+    rope: ApplyRope
     append: Append
 
 
-def can_fuse(rope: Rope, append: Append) -> bool:
+def can_fuse(rope: ApplyRope, append: Append) -> bool:
     x, keys = rope.x, append.keys
     tail = x[:, x.shape[1] - keys.shape[1] :]
     same = (tail.data_ptr(), tail.shape[1:], tail.stride()) == (keys.data_ptr(), keys.shape[1:], keys.stride())
     return same and not x.data_ptr() <= append.values.data_ptr() <= x[:1, -1:, -1:].data_ptr()
 
 
-def rope(op: Rope, step: Step) -> Launch:
+def rope(op: ApplyRope, step: Step) -> Launch:
     _, heads, dim = op.x.shape
     rows = rows_at_once(dim)
     grid = (blocks(step.rows * heads, rows),)
     return Launch(_rope_kernel, grid, live=step.live, **_rotation(op), HEADS=heads, ROWS=rows)
 
 
-def append(op: Append, step: Step, rope: Rope | None = None) -> Launch:
+def append(op: Append, step: Step, rope: ApplyRope | None = None) -> Launch:
     batch = step.paged(op.group)
     keys, values = map(tile, batch.pages.layout.open_sections)
     rows = min(rows_at_once(max(keys.channels, values.channels)), 64)
@@ -60,7 +60,7 @@ def append(op: Append, step: Step, rope: Rope | None = None) -> Launch:
     )
 
 
-def _rotation(op: Rope) -> dict[str, object]:
+def _rotation(op: ApplyRope) -> dict[str, object]:
     pairs = op.cos.shape[1]
     buffers = {"x": view(op.x), "cos": view(op.cos), "sin": view(op.sin)}
     return buffers | {"PAIRS": pairs, "TILE_PAIRS": power_of_two(pairs), "INTERLEAVED": op.interleaved}

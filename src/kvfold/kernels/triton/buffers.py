@@ -96,7 +96,7 @@ def _shapes(op: ins.Instruction) -> _Shapes:
             if op.period < 1:
                 raise KvfoldError(f"period must be positive, not {op.period}")
             return {"positions": (_ANY,), "frequencies": (pairs,), "cos": (_ANY, pairs), "sin": (_ANY, pairs)}
-        case ins.Rope():
+        case ins.ApplyRope():
             _, pairs = op.cos.shape
             return {"x": (_ANY, _ANY, 2 * pairs), "cos": (_ANY, pairs), "sin": (_ANY, pairs)}
         case ins.Append():

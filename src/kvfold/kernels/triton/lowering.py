@@ -12,11 +12,11 @@ Fused = ins.Instruction | RopeAppend
 
 
 def fuse(instructions: Iterable[ins.Instruction]) -> list[Fused]:
-    """Join each `Append` to the `Rope` of its keys, where that comes just before."""
+    """Join each `Append` to the `ApplyRope` of its keys, where that comes just before."""
     fused: list[Fused] = []
     for op in instructions:
         last = fused[-1] if fused else None
-        if isinstance(op, ins.Append) and isinstance(last, ins.Rope) and append.can_fuse(last, op):
+        if isinstance(op, ins.Append) and isinstance(last, ins.ApplyRope) and append.can_fuse(last, op):
             fused[-1] = RopeAppend(last, op)
         else:
             fused.append(op)
@@ -39,7 +39,7 @@ def launches(instructions: Iterable[Fused], step: Step, chip: Chip) -> Iterator[
                 yield from linear.linear(op, step, chip)
             case ins.HeadLinear():
                 yield from linear.head_linear(op, step, chip)
-            case ins.Rope():
+            case ins.ApplyRope():
                 yield append.rope(op, step)
             case ins.Append():
                 yield append.append(op, step)

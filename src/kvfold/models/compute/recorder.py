@@ -216,7 +216,7 @@ class Recorder:
             )
             self.add(self.angles[rope])
         angles = self.angles[rope]
-        self.add(ins.Rope(x=x[..., : rope.dim], cos=angles.cos, sin=angles.sin, interleaved=rope.interleaved))
+        self.add(ins.ApplyRope(x=x[..., : rope.dim], cos=angles.cos, sin=angles.sin, interleaved=rope.interleaved))
         for axis, count in enumerate(self.sight.axis_pairs or (), 1):  # for text, these turn by exactly nothing
             cos, sin = (self.buffer(f"{name} of an axis", rope.dim // 2) for name in ("cos", "sin"))
             frequencies = torch.zeros_like(angles.frequencies)
@@ -225,7 +225,7 @@ class Recorder:
                 ins.Angles(
                     positions=self.image_buffers()[axis - 1], frequencies=frequencies, gain=1.0, cos=cos, sin=sin
                 ),
-                ins.Rope(x=x[..., : rope.dim], cos=cos, sin=sin, interleaved=rope.interleaved),
+                ins.ApplyRope(x=x[..., : rope.dim], cos=cos, sin=sin, interleaved=rope.interleaved),
             )
 
     def linear(

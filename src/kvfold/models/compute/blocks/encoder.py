@@ -47,7 +47,7 @@ class AxialRope:
 
     def record(self, r: Recorder, x: Tensor) -> None:
         parts = (each.chunk(1 + self.by_halves, dim=-1) for each in (x, *self.buffers(r)))
-        r.add(*(ins.Rope(x=channels, cos=cos, sin=sin) for channels, cos, sin in zip(*parts, strict=True)))
+        r.add(*(ins.ApplyRope(x=channels, cos=cos, sin=sin) for channels, cos, sin in zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
