@@ -3,6 +3,8 @@ PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
+# Many container images set this, and every process that a test starts would then compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint sanitize thread-check vnni-check neon-check gpu-check install-check oldest-check
 
