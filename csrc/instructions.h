@@ -106,6 +106,7 @@ struct SpanAttend {
   Floats queries, keys, values, out;
   Buffer<int32_t> spans;
   float scale;
+  bool exact;
 };
 
 struct Route {

@@ -163,7 +163,8 @@ SpanAttend read_span_attend(const Fields& f) {
           alike("values"),
           alike("out"),
           f.rows<int32_t>("spans", {kAny, 2}),
-          f.get<float>("scale")};
+          f.get<float>("scale"),
+          f.get<bool>("exact")};
 }
 
 Route read_route(const Fields& f) {

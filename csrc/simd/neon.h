@@ -58,3 +58,5 @@ constexpr int kByteBias = 128;
 constexpr bool kNarrowSums = false;
 KVFOLD_INLINE I dot_nibbles(I sum, I unsigned_bytes, I signed_bytes) { return dot(sum, unsigned_bytes, signed_bytes); }
 KVFOLD_INLINE I widen(I sum) { return sum; }
+
+constexpr bool kShortProducts = false;

@@ -97,3 +97,7 @@ KVFOLD_INLINE I dot_nibbles(I sum, I unsigned_bytes, I signed_bytes) {
   return (I)((Shorts)sum + (Shorts)(u & 255) * ((Shorts)((UShorts)s << 8) >> 8) + (Shorts)(u >> 8) * (s >> 8));
 }
 KVFOLD_INLINE I widen(I sum) { return (sum >> 16) + ((I)((U)sum << 16) >> 16); }
+
+// Whether the layer has `dot_shorts(sum, a, b)`, in which each lane holds two signed shorts and gains the sum of their
+// two products. A layer has it only if that is quicker than two float products.
+constexpr bool kShortProducts = false;

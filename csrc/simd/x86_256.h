@@ -47,4 +47,4 @@ KVFOLD_INLINE void store_f16(void* p, F x) {
 
 KVFOLD_INLINE I pair_sums(I u, I s) { return (I)_mm256_maddubs_epi16((__m256i)u, (__m256i)s); }
 KVFOLD_INLINE I add_shorts(I a, I b) { return (I)_mm256_add_epi16((__m256i)a, (__m256i)b); }
-KVFOLD_INLINE I add_neighbours(I shorts) { return (I)_mm256_madd_epi16((__m256i)shorts, _mm256_set1_epi16(1)); }
+KVFOLD_INLINE I short_pair_sums(I a, I b) { return (I)_mm256_madd_epi16((__m256i)a, (__m256i)b); }

@@ -52,4 +52,4 @@ KVFOLD_INLINE void store_f16(void* p, F x) {
 
 KVFOLD_INLINE I pair_sums(I u, I s) { return (I)_mm512_maddubs_epi16((__m512i)u, (__m512i)s); }
 KVFOLD_INLINE I add_shorts(I a, I b) { return (I)_mm512_add_epi16((__m512i)a, (__m512i)b); }
-KVFOLD_INLINE I add_neighbours(I shorts) { return (I)_mm512_madd_epi16((__m512i)shorts, _mm512_set1_epi16(1)); }
+KVFOLD_INLINE I short_pair_sums(I a, I b) { return (I)_mm512_madd_epi16((__m512i)a, (__m512i)b); }

@@ -14,3 +14,9 @@ constexpr int kByteBias = 0;
 constexpr bool kNarrowSums = false;
 KVFOLD_INLINE I dot_nibbles(I sum, I unsigned_bytes, I signed_bytes) { return dot(sum, unsigned_bytes, signed_bytes); }
 KVFOLD_INLINE I widen(I sum) { return sum; }
+
+constexpr bool kShortProducts = true;
+KVFOLD_INLINE I dot_shorts(I sum, I a, I b) {
+  asm volatile(KVFOLD_ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}

@@ -15,9 +15,10 @@ def spans_of(lengths):
     return torch.stack([ends - torch.tensor(lengths), ends], 1).repeat_interleave(torch.tensor(lengths), 0).int()
 
 
-def attend(rig, qkv, spans, rows=None):
+def attend(rig, qkv, spans, rows=None, exact=True):
     out, inputs = rig.output(*qkv.shape[1:]), dict(zip(("queries", "keys", "values"), map(rig.input, qkv), strict=True))
-    rig.run([SpanAttend(**inputs, out=out, spans=rig.input(spans), scale=0.4)], len(spans) if rows is None else rows)
+    op = SpanAttend(**inputs, out=out, spans=rig.input(spans), scale=0.4, exact=exact)
+    rig.run([op], len(spans) if rows is None else rows)
     return out
 
 
@@ -54,9 +55,30 @@ def test_a_function_after_a_linear(rig, format, rows):
     ("lengths", "heads", "dim"),
     [([1], 1, 1), ([5, 1, 49, 17], 2, 19), heavy([128, 65, 33, 300], 3, 32), heavy([97], 2, 72)],
 )
-def test_each_row_sees_only_its_span(rig, lengths, heads, dim):
+@pytest.mark.parametrize(("exact", "error"), [(True, 2e-5), (False, 1e-3)])
+def test_each_row_sees_only_its_span(rig, lengths, heads, dim, exact, error):
     qkv, spans = torch.randn(3, sum(lengths), heads, dim), spans_of(lengths)
-    assert_close(attend(rig, qkv, spans), dense(qkv, spans), 2e-5)
+    assert_close(attend(rig, qkv, spans, exact=exact), dense(qkv, spans), error)
+
+
+@pytest.mark.parametrize("size", [0, 1e-6, 1, -1e6])
+def test_rounded_sums_do_not_overflow_when_every_product_is_at_its_largest(rig, native, size):
+    qkv = torch.full((3, 130, 1, 128), float(size))
+    torch.testing.assert_close(attend(rig, qkv, spans_of([130]), exact=False).cpu(), qkv[2], rtol=1e-3, atol=0)
+
+
+def test_rounding_keeps_the_many_small_weights_beside_a_sink(rig, native):
+    qkv = torch.ones(3, 1000, 1, 1)
+    qkv[1, 0], qkv[2, 0] = 28, 0  # each other key has 2e-5 of its weight, and together they have 2%
+    found = attend(rig, qkv, spans_of([1000]), exact=False)
+    torch.testing.assert_close(found.double(), dense(qkv, spans_of([1000])), rtol=0.07, atol=0)
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_rounding_does_not_hide_a_nan(rig, native, part):
+    qkv = torch.randn(3, 70, 1, 8)
+    qkv[part, 3, 0, 5] = torch.nan
+    assert attend(rig, qkv, spans_of([70]), exact=False)[3, 0, 5].isnan()
 
 
 def test_overlapping_spans_and_large_scores(rig):
@@ -65,10 +87,12 @@ def test_overlapping_spans_and_large_scores(rig):
     assert_close(attend(rig, qkv, spans), dense(qkv, spans), 1e-4)
 
 
-def test_a_text_has_the_same_bits_alone_and_whatever_its_neighbours_hold(rig, native):
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_text_has_the_same_bits_alone_and_whatever_its_neighbours_hold(rig, native, exact):
     qkv = torch.full((3, 120, 2, 32), torch.nan)
     qkv[:, 7:107] = torch.randn(3, 100, 2, 32)
-    assert_same_bits(attend(rig, qkv, spans_of([7, 100, 13]))[7:107], attend(rig, qkv[:, 7:107], spans_of([100])))
+    together = attend(rig, qkv, spans_of([7, 100, 13]), exact=exact)
+    assert_same_bits(together[7:107], attend(rig, qkv[:, 7:107], spans_of([100]), exact=exact))
 
 
 @pytest.mark.parametrize("span", [(-1, 2), (1, 1), (0, 3)])

@@ -159,6 +159,7 @@ class SpanAttend:
     out: Tensor  # overlaps no input
     spans: Tensor  # int32 [T, 2]: the first row that it sees, and the one after the last
     scale: float
+    exact: bool = True  # if not, a back end may round what it multiplies to 16 bits
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,5 +1,6 @@
 """The blocks that only encoders have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +10,19 @@ from torch import Tensor
 
 from kvfold.kernels import instructions as ins
 from kvfold.models.compute.entries import Role
-from kvfold.models.compute.recorder import Gain, Mode, Recorder
+from kvfold.models.compute.recorder import Gain, Mode, Projection, Recorder
 from kvfold.models.compute.rope import Rope
 
 
 def spans(r: Recorder) -> Tensor:
     """The buffer that says which rows each row sees."""
     return r.buffer("spans", 2, dtype=torch.int32)
+
+
+def attend(r: Recorder, qkv: Sequence[Tensor], scale: float, out: Tensor, reader: Projection) -> None:
+    """If the linear that reads `out` has integer weights, it rounds that to 8 bits, so 16 are enough here."""
+    (queries, keys, values), exact = qkv, any(part.format.floats for part in reader.matrix.parts)
+    r.add(ins.SpanAttend(queries=queries, keys=keys, values=values, out=out, spans=spans(r), scale=scale, exact=exact))
 
 
 @dataclass(frozen=True)
@@ -68,9 +75,9 @@ class SpanAttention:
             self.rope.record(r, qkv[:, : 2 * heads])
         elif self.rope is not None:
             r.rotate(qkv[:, : 2 * heads], self.rope)
-        queries, keys, values = qkv.chunk(3, dim=1)
-        r.add(ins.SpanAttend(queries=queries, keys=keys, values=values, out=attended, spans=spans(r), scale=dim**-0.5))
-        r.linear(attended, [r.projection(self.out, heads * dim, (hidden, Role.BULK), bias=self.bias)], out, mode)
+        reader = r.projection(self.out, heads * dim, (hidden, Role.BULK), bias=self.bias)
+        attend(r, qkv.chunk(3, dim=1), dim**-0.5, attended, reader)
+        r.linear(attended, [reader], out, mode)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvfold.kernels import instructions as ins
-from kvfold.models.compute.blocks.encoder import AxialRope, LayerNorm, spans
+from kvfold.models.compute.blocks.encoder import AxialRope, LayerNorm, attend
 from kvfold.models.compute.entries import Role
 from kvfold.models.compute.layer import Block
 from kvfold.models.compute.recorder import Gain, Mode, Recorder, RmsNorm
@@ -52,7 +51,8 @@ class ClippedAttention:
             r.norm(heads, r.gain(RmsNorm(None if part == "v" else f"attn_{part}_norm.weight", self.eps), self.head_dim))
             if part != "v":
                 self.rope.record(r, heads)
-        r.add(ins.SpanAttend(queries=queries, keys=keys, values=values, out=attended, spans=spans(r), scale=1.0))
+        reader = r.projection("attn_out", self.heads * self.head_dim, (out.shape[1], Role.BULK))
+        attend(r, (queries, keys, values), 1.0, attended, reader)
         _linear(r, "attn_out", attended.flatten(1), None, out, self.clips)
 
 
