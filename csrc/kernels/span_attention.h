@@ -9,6 +9,7 @@
 constexpr int kSpanQueries = 256;              // of one task
 constexpr int kStrip = kPageVectors * kWidth;  // queries that are multiplied at a time
 constexpr int kSpanKeys = 64;                  // at a time, so that their weights stay in L1
+constexpr int kSpanToRound = 64;               // a shorter one does not repay the rounding
 
 // The lengths of a rounded query or key and of a block's values in one channel, and the block's largest weight.
 constexpr float kRowLength = 32000, kChannelLength = 16000, kTopWeight = 16383;
@@ -204,7 +205,9 @@ void span_attend(Context& context, const SpanAttend& op, int64_t rows) {
   const auto scratch = context.per_thread<float>(SpanTask<F>::scratch_floats(op.queries.dim));
   context.pool.run(count * heads, [&](int64_t task, int thread) {
     using Rounded = SpanTask<std::conditional_t<kShortProducts, I, F>>;
-    if (op.exact) SpanTask<F>(op, task % heads, scratch.at(thread)).run(blocks[task / heads]);
-    else Rounded(op, task % heads, scratch.at(thread)).run(blocks[task / heads]);
+    const SpanBlock& block = blocks[task / heads];
+    const int32_t* span = op.spans.at(block.first);
+    if (op.exact || span[1] - span[0] < kSpanToRound) SpanTask<F>(op, task % heads, scratch.at(thread)).run(block);
+    else Rounded(op, task % heads, scratch.at(thread)).run(block);
   });
 }
