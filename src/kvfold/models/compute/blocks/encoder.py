@@ -21,7 +21,7 @@ def spans(r: Recorder) -> Tensor:
 
 def attend(r: Recorder, qkv: Sequence[Tensor], scale: float, out: Tensor, reader: Projection) -> None:
     """If the linear that reads `out` has integer weights, it rounds that to 8 bits, so 16 are enough here."""
-    (queries, keys, values), exact = qkv, any(part.format.floats for part in reader.matrix.parts)
+    (queries, keys, values), exact = qkv, any(part.format.floats is not None for part in reader.matrix.parts)
     r.add(ins.SpanAttend(queries=queries, keys=keys, values=values, out=out, spans=spans(r), scale=scale, exact=exact))
 
 
