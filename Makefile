@@ -3,6 +3,7 @@ PROMPT ?= Why is the sky blue?
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
+WORKERS := --numprocesses auto --dist loadfile --no-loadscope-reorder
 # Many container images set this, and every process that a test starts would then compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -12,7 +13,7 @@ run: .venv/.installed
 	$(BIN)/kvfold run "$(PROMPT)"
 
 test: .venv/.dev .venv/.browser
-	$(BIN)/pytest --numprocesses auto --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(WORKERS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -57,7 +58,7 @@ install-check: .venv/.dev
 	bash .ci/install-check
 
 oldest-check: .venv/.dev .venv/.browser
-	bash .ci/oldest-check --numprocesses auto --dist loadfile
+	bash .ci/oldest-check $(WORKERS)
 
 .venv/.tools: constraints.txt
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ from torch import Tensor
 from kvfold.models.compute.blocks.encoder import AxialRope, LayerNorm, attend
 from kvfold.models.compute.entries import Role
 from kvfold.models.compute.layer import Block
-from kvfold.models.compute.recorder import Gain, Mode, Recorder, RmsNorm
+from kvfold.models.compute.recorder import Gain, Mode, Projection, Recorder, RmsNorm
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,11 @@ class Projector:
 
     module: str
 
+    def projection(self, r: Recorder, x: Tensor, out: Tensor) -> Projection:
+        return r.projection(self.module, x.shape[1], (out.shape[1], Role.BULK))
+
     def record(self, r: Recorder, x: Tensor, norm: Gain | None, out: Tensor, mode: Mode) -> None:
-        r.linear(x, [r.projection(self.module, x.shape[1], (out.shape[1], Role.BULK))], out, mode, norm=norm)
+        r.linear(x, [self.projection(r, x, out)], out, mode, norm=norm)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +54,7 @@ class ClippedAttention:
             r.norm(heads, r.gain(RmsNorm(None if part == "v" else f"attn_{part}_norm.weight", self.eps), self.head_dim))
             if part != "v":
                 self.rope.record(r, heads)
-        reader = r.projection("attn_out", self.heads * self.head_dim, (out.shape[1], Role.BULK))
+        reader = Projector("attn_out").projection(r, attended.flatten(1), out)
         attend(r, (queries, keys, values), 1.0, attended, reader)
         _linear(r, "attn_out", attended.flatten(1), None, out, self.clips)
 
