@@ -53,7 +53,7 @@ def test_a_function_after_a_linear(rig, format, rows):
 @dense_and_strided
 @pytest.mark.parametrize(
     ("lengths", "heads", "dim"),
-    [([1], 1, 1), ([5, 1, 49, 67], 2, 19), heavy([128, 65, 33, 300], 3, 32), heavy([97], 2, 72)],
+    [([1], 1, 1), ([5, 1, 49, 17, 67], 2, 19), heavy([128, 65, 33, 300], 3, 32), heavy([97], 2, 72)],
 )
 @pytest.mark.parametrize(("exact", "error"), [(True, 2e-5), (False, 1e-3)])
 def test_each_row_sees_only_its_span(rig, lengths, heads, dim, exact, error):

@@ -145,5 +145,5 @@ def test_any_value_is_read_or_refused(name, value):
 @pytest.mark.parametrize("kind", ["file", "input_audio", "video_url"])
 def test_a_part_that_is_not_text_is_named(schema, kind):
     messages = [{"role": "user", "content": [{"type": kind}]}]
-    with pytest.raises(ApiError, match=f"not.*{kind}|{kind}.*not supported"):
+    with pytest.raises(ApiError, match=f"only text.*{kind}|a part of type '{kind}' is not supported"):
         parse(schema, CHAT | {"messages": messages, "input": messages})
