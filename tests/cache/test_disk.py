@@ -249,3 +249,19 @@ def test_pages_are_still_written_once_the_main_thread_has_ended(tmp_path):
     forward([sequence.table], [TOKENS])
     sequence.commit(len(TOKENS))
     assert load(tmp_path) == 4
+
+
+def test_pages_are_still_read_once_the_main_thread_has_ended(tmp_path, monkeypatch):
+    save(tmp_path)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert load(tmp_path) == 4
+
+
+@pytest.mark.parametrize("damaged", [[0], [3], [1, 3], [0, 1, 2, 3]])
+def test_a_prefix_ends_at_its_first_damaged_page(tmp_path, damaged):
+    sequence = save(tmp_path, groups=(FULL, WINDOWED))
+    for page in damaged:
+        file_of(tmp_path, sequence, page).write_bytes(b"damaged")
+    with pytest.warns(RuntimeWarning, match="damaged"):
+        assert load(tmp_path, groups=(FULL, WINDOWED)) == damaged[0]
+    assert not any(list(tmp_path.glob(f"*/{sequence.name(page).hex()}.page")) for page in damaged)

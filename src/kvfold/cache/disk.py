@@ -26,7 +26,7 @@ import struct
 import tempfile
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -47,6 +47,7 @@ _MAGIC = b"KVFP"
 _HEADER = struct.Struct("<4sIQI")  # magic, version, the slot's size, the slot's CRC-32
 _MAX_RESCUED = 128 << 20  # bytes of evicted pages that may wait for a slow disk
 _PIECE = 4 << 20  # bytes that the writer copies out of the pool at a time, while eviction waits
+_READERS = 4  # files that are read at once
 _SCANS = 16  # the folder is measured each time this process has written 1/16 of its limit
 
 
@@ -117,6 +118,12 @@ class DiskStore:
             os.unlink(path)
         self._warn("read", f"recomputing the cached file {path}: {cause}")
         return False
+
+    def read_all(self, names: Sequence[bytes], slots: Sequence[Tensor]) -> list[bool]:
+        """`read` several at once, which keeps the disk busy, and shares out the checksums and the page faults."""
+        with suppress(RuntimeError), ThreadPoolExecutor(_READERS, "kvfold-read") as readers:
+            return list(readers.map(self.read, names, slots))
+        return list(map(self.read, names, slots))  # the main thread has ended, so Python starts no more work
 
     def keep(self, name: bytes, slot: Tensor, used: int, *, computed: bool = False) -> None:
         """See that a slot is on disk, marked as last used at `used`. Call `rescue` before the slot changes."""

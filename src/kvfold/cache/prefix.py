@@ -201,22 +201,31 @@ class CachedSequence:
         for group, page, arena in self._visible(pages):
             name = self.name(page, group)
             if (slot := self._pool.find(name)) is None:
-                on_disk.append((group, page, arena, name))
+                on_disk.append((group, page, arena))
             else:
                 self._pool.share(arena, slot)
                 self.table.adopt(group, page, slot)
                 self._keep(name, arena, slot, page)
         if self._snapshots is not None and not self._snapshots.restore(pages, self._started):
             return pages - 1
-        for group, page, arena, name in on_disk:
-            slot = self._pool.take(arena)
-            if self._store is None or not self._store.read(name, arena.slots[slot]):
-                self._pool.release(arena, slot)
-                return page
-            self._pool.name(arena, slot, name)
-            self.table.adopt(group, page, slot)
-            self._keep(name, arena, slot, page)
-        return None
+        return min(self._read(on_disk), default=None)
+
+    def _read(self, places: list[tuple[int, int, Arena]]) -> list[int]:
+        """Adopt each (group, page, arena) from the disk, and return the pages that could not be read."""
+        if self._store is None or not places:
+            return [page for _, page, _ in places]
+        names, taken, unreadable = [self.name(page, group) for group, page, _ in places], [], []
+        for group, page, arena in places:  # all before any is read, since an arena moves when it grows
+            self.table.adopt(group, page, slot := self._pool.take(arena))
+            taken.append((page, arena, slot))
+        results = self._store.read_all(names, [arena.slots[slot] for _, arena, slot in taken])
+        for name, (page, arena, slot), whole in zip(names, taken, results, strict=True):
+            if whole:
+                self._pool.name(arena, slot, name)
+                self._keep(name, arena, slot, page)
+            else:
+                unreadable.append(page)
+        return unreadable
 
     def _keep(self, name: bytes, arena: Arena, slot: int, page: int, *, computed: bool = False) -> None:
         if self._store is not None:
