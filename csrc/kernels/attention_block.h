@@ -32,15 +32,23 @@ struct Partials {
     for (int row = 0; row < rows; ++row) top(row) = kNoScore;
   }
 
-  void merge(const Partials& other, int rows) const {
-    for (int row = 0; row < rows; ++row) {
-      const float merged = std::max(top(row), other.top(row));
-      const F mine = exp2(splat(top(row) - merged)), theirs = exp2(splat(other.top(row) - merged));
-      for (int c = 0; c < dim; c += kWidth) {
-        store(sums(row) + c, fma(load(other.sums(row) + c), theirs, load(sums(row) + c) * mine));
+  void merge(const Partials other, int rows) const {
+    const Partials own = *this;  // a copy, which no store can change
+    for (int first = 0; first < rows; first += kWidth) {
+      const int count = std::min(kWidth, rows - first);
+      float mine[kWidth] = {}, theirs[kWidth] = {};  // a row in each lane, so that the rows share two exponentials
+      for (int i = 0; i < count; ++i) {
+        const float top = std::max(own.top(first + i), other.top(first + i));
+        mine[i] = own.top(first + i) - top, theirs[i] = other.top(first + i) - top;
+        own.top(first + i) = top;
       }
-      total(row) = other.total(row) * theirs[0] + total(row) * mine[0];
-      top(row) = merged;
+      store(mine, exp2(load(mine))), store(theirs, exp2(load(theirs)));
+      for (int i = 0; i < count; ++i) {
+        const int row = first + i;
+        for (int c = 0; c < own.dim; c += kWidth)
+          store(own.sums(row) + c, fma(load(other.sums(row) + c), splat(theirs[i]), load(own.sums(row) + c) * mine[i]));
+        own.total(row) = other.total(row) * theirs[i] + own.total(row) * mine[i];
+      }
     }
   }
 };
@@ -104,10 +112,11 @@ class BlockRunner {
       ahead_ = reinterpret_cast<intptr_t>(next) - reinterpret_cast<intptr_t>(page.data);
       run_page(page, index * kPage);
     }
-    for (int r = 0; r < block_.rows; ++r) {
+    const Partials state = running;
+    for (int r = 0, rows = block_.rows; r < rows; ++r) {
       const float constant = sum_lanes(constants_[r]);
-      for (int c = 0; c < value_dim_; c += kWidth) store(running.sums(r) + c, load(running.sums(r) + c) + constant);
-      running.total(r) = sum_lanes(totals_[r]);
+      for (int c = 0; c < state.dim; c += kWidth) store(state.sums(r) + c, load(state.sums(r) + c) + constant);
+      state.total(r) = sum_lanes(totals_[r]);
     }
   }
 
