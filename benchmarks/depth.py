@@ -3,8 +3,11 @@
 python -m benchmarks.depth TEXT_FILE [--model NAME] [--depth 32768] [--peers FOLDER [--llama-bench PATH]]
 
 Five pass keys are hidden in the text, which each format reads from its start. KL is from the f16 cache, over the last
-512 positions. The pages are then picked up by a new engine, once the system has dropped their files from memory.
-Last, those engines and the race's peers take turns at decoding. It runs on Linux.
+512 positions. Five new engines then pick the pages up, each once the system has dropped their files from memory.
+Last, the formats and the race's peers take turns at decoding. It runs on Linux.
+
+llama-bench fills its cache again for each turn, which takes hours at this depth. Its decode does the same work whatever
+the cache holds, so you can build it to skip the graph of any batch of over eight tokens, once the batch has its cells.
 """
 
 import argparse
@@ -29,7 +32,7 @@ from kvfold.conversation.text import read_text
 from kvfold.kernels.memory import release_freed
 from kvfold.models import Tokenizer, load_tokenizer
 
-CACHES, SCORED, STEPS, ROUNDS = ("f16", "int8", "int4", "k4v2"), 512, 32, 5
+CACHES, SCORED, STEPS, ROUNDS = ("f16", "int8", "k8v4", "int4", "k4v2"), 512, 32, 5
 DOORS = {"red": 0, "green": 0.25, "blue": 0.5, "white": 0.75, "black": 1}  # the share of the text before each one's key
 GREEDY = {"temperature": 0, "repetition_penalty": 1.0}
 
@@ -47,10 +50,10 @@ def haystack(tokenizer: Tokenizer, text: str, depth: int, keys: dict[str, int]) 
     return ids
 
 
-def finds(llm: kvfold.LLM, ids: list[int], door: str, key: int) -> bool:
+def answer(llm: kvfold.LLM, ids: list[int], door: str) -> str:
     question = f"\n\nWhat is the pass key of the {door} door? The pass key of the {door} door is"
     prompt = ids + llm.tokenizer.encode(question, add_special_tokens=False)
-    return str(key) in llm.generate(prompt, max_tokens=8, **GREEDY).text
+    return llm.generate(prompt, max_tokens=8, **GREEDY).text
 
 
 def read(llm: kvfold.LLM, ids: list[int], keys: dict[str, int], exact: Tensor | None) -> Tensor:
@@ -65,20 +68,29 @@ def read(llm: kvfold.LLM, ids: list[int], keys: dict[str, int], exact: Tensor | 
     logprobs = logits.log_softmax(-1)
     exact = logprobs if exact is None else exact
     kl = float((exact.exp() * (exact - logprobs)).sum(-1).double().mean())
-    found = [door for door, key in keys.items() if finds(llm, ids, door, key)]
-    print(f"{llm.kv}: KL {kl:.5f}; found {len(found)} of {len(keys)} ({', '.join(found)})")
+    wrong = {door: text for door, key in keys.items() if str(key) not in (text := answer(llm, ids, door))}
+    print(f"{llm.kv}: KL {kl:.5f}; found {len(keys) - len(wrong)} of {len(keys)} keys")
+    for door, text in wrong.items():
+        print(f"  the {door} door's is {keys[door]}, not {text!r}")
     print(f"  prefill at {rate:.1f} tokens a second; pages of {counted:,.0f} MB, and the process grew by {held:,.0f}")
     return logprobs
 
 
-def pick_up(llm: kvfold.LLM, ids: list[int], folder: Path) -> None:
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    os.sync()
-    for path in files:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    reply, size = llm.generate([*ids, ids[1]], max_tokens=1), sum(path.stat().st_size for path in files) / 1e6
-    print(f"  {reply.cached_tokens:,} tokens came from {size:,.0f} MB on disk in {reply.timings.prefill:.2f} s")
+def pick_up(engine: Callable[[], kvfold.LLM], ids: list[int], folder: Path) -> None:
+    """Print the time to the first token, in engines that have the context only on disk."""
+    seconds = []
+    for _ in range(ROUNDS):
+        with engine() as llm:
+            os.sync()
+            for path in folder.rglob("*.page"):
+                with path.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            start = perf_counter()
+            cached = llm.generate([*ids, ids[1]], max_tokens=1).cached_tokens
+            seconds.append(perf_counter() - start)
+    print(
+        f"  {cached:,} tokens came from disk in {median(seconds):.2f} s, from {min(seconds):.2f} to {max(seconds):.2f}"
+    )
 
 
 def decode(llm: kvfold.LLM, ids: list[int]) -> float:
@@ -112,15 +124,12 @@ def main() -> None:
         for kv in CACHES:
             engine = partial(kvfold.LLM, args.model, kv=kv, kv_dir=folder / kv, speculate=None)
             with engine() as llm:
-                logprobs = read(llm, ids, keys, exact)
-            llm = stack.enter_context(engine())
-            pick_up(llm, ids, folder / kv)
-            threads = llm.engine.model.backend.threads
+                logprobs, threads = read(llm, ids, keys, exact), llm.engine.model.backend.threads
+            pick_up(engine, ids, folder / kv)
             if exact is None:
                 exact = logprobs
-                llm.close()
             else:
-                racers[f"kvfold, {kv} cache"] = partial(decode, llm, ids)
+                racers[f"kvfold, {kv} cache"] = partial(decode, stack.enter_context(engine()), ids)
         racers |= peers(args, ids, threads, stack) if args.peers else {}
         rounds = [{name: STEPS / run() for name, run in racers.items()} for _ in range(ROUNDS)]
     for name in racers:
