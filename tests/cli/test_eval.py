@@ -39,16 +39,16 @@ def test_it_runs_with_no_text_and_draws_its_table(kvfold, tmp_path):
 
 
 def test_the_advice_is_the_smallest_pair_under_the_loss(kvfold, tiny):
-    args = "eval", "-m", tiny, "--context", 128, "--weights", "int8,int4", "--kv", "f16,int4", "--passkeys", 0
+    args = "eval", "-m", tiny, "--context", 640, "--weights", "int8,int4", "--kv", "f16,int4", "--passkeys", 0
     report = json.loads(kvfold(*args, "--max-kl", 1000, "--json").out)
     assert report["advice"] == {"max_kl": 1000, "flags": "--weights int4 --kv int4"}
     kl = {(row["weights"], row["kv"]): row["kl"] for row in report["results"]}
-    assert kl["int8", "int4"] < min(kl["int4", "f16"], kl["int4", "int4"])
+    assert kl["int8", "f16"] < kl["int8", "int4"] < min(kl["int4", "f16"], kl["int4", "int4"])
     last = kvfold(*args, "--max-kl", kl["int8", "int4"]).out.splitlines()[-1]
     assert last.endswith(f"under {kl['int8', 'int4']:g}: --weights int8 --kv int4")
     last = kvfold(*args, "--max-kl", 0).out.splitlines()[-1]
     assert last.startswith("None of these")
-    assert last.endswith(": --weights {} --kv {}".format(*min(kl, key=kl.get)))
+    assert last.endswith(": --weights int8 --kv f16")
 
 
 def test_a_model_without_a_tokenizer_writes_its_own_text(kvfold, tmp_path):

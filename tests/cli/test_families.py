@@ -20,6 +20,8 @@ def test_every_command_runs(kvfold, tmp_path, monkeypatch, case):
     monkeypatch.setattr(convert, "LENGTH", 24)
     monkeypatch.setattr(speed, "machine_limits", lambda backend: None)
     family, fields = CASES[case]
+    if "moe" in case:  # rounding would flip a random router's choices, so it is given all eight experts
+        fields = fields | {"num_experts_per_tok": 8}
     folder = save_tiny_model(tmp_path / "source", family, **fields)
     assert run("plan", "-m", folder, "--json")["kv"]["int4"]["bytes"] > 0
     assert run("bench", "-m", folder, "--depth", 70, "--kv", "int4", "--json")["results"][0]["decode"] > 0
@@ -27,5 +29,4 @@ def test_every_command_runs(kvfold, tmp_path, monkeypatch, case):
         run("convert", tmp_path / name, "-m", folder, *options)
         options = "--reference", folder, "--context", 128, "--kv", "int8", "--passkeys", 0, "--json"
         (result,) = run("eval", "-m", tmp_path / name, *options)["results"]
-        rounding = 0.25 if "moe" in case else 0.05  # it flips a few of a random router's choices
-        assert 0 < result["kl"] < (rounding if name == "plain" else 1)
+        assert 0 < result["kl"] < (0.05 if name == "plain" else 1)
