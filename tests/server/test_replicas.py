@@ -1,5 +1,7 @@
 """The application builder with the example config, and joining a cluster. test_serve.py covers the rest."""
 
+import asyncio
+import gc
 import json
 import os
 import socket
@@ -8,6 +10,7 @@ import sys
 import tomllib
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -17,11 +20,12 @@ import ray
 import yaml
 from packaging.requirements import Requirement
 from packaging.version import Version
+from ray.serve.handle import DeploymentBroadcastResponse
 
 from kvfold import KvfoldError
 from kvfold.server import limits
 from kvfold.server.options import RegistryOptions
-from kvfold.server.replicas import application
+from kvfold.server.replicas import application, client
 from kvfold.server.replicas.cluster import share_cores
 from kvfold.server.replicas.deployments import with_absolute_paths
 from tests.server.process import KEY, PATIENCE, PATIENT_RAY, Server, ServerProcess, is_alive, wait_until
@@ -140,6 +144,37 @@ def test_no_ray_is_allowed_whose_private_names_are_untested():
     tested = Version(ray.__version__)
     assert tested in allowed
     assert f"{tested.major}.{tested.minor + 1}" not in allowed
+
+
+@pytest.mark.parametrize("leaves", [True, False], ids=["the client leaves", "no replica replies"])
+def test_a_broadcast_that_is_cut_short_logs_nothing(monkeypatch, leaves):
+    monkeypatch.setattr(client, "REPLY_SECONDS", PATIENCE if leaves else 0.01)
+    logged = []
+
+    async def run():
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context["message"]))
+        asked = asyncio.Event()
+
+        async def never():
+            asked.set()
+            await asyncio.Event().wait()
+
+        async def replicas():
+            return [SimpleNamespace(get_async=never)]
+
+        handle = SimpleNamespace(options=dict, broadcast=lambda _: DeploymentBroadcastResponse(replicas(), None))
+        status = asyncio.create_task(client.ReplicaService(handle, paced=True).status())
+        if not leaves:
+            assert await status == []
+            return
+        await asked.wait()
+        status.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await status
+
+    asyncio.run(run())
+    gc.collect()
+    assert not logged
 
 
 def test_cores_are_shared_out_node_by_node():

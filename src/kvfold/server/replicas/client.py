@@ -1,5 +1,6 @@
 """The front's view of the replicas."""
 
+import asyncio
 import uuid
 from collections.abc import AsyncGenerator
 from typing import Any, cast
@@ -80,7 +81,8 @@ class ReplicaService:
     async def _ask_all(self, method: str, *args: object, patient: bool = False) -> list[Any]:
         """Each replica's reply, or the error that came in its place."""
         try:
-            broadcast = self._handle.broadcast(method, *args)
-            return await broadcast.results_async(timeout_s=None if patient else REPLY_SECONDS, return_exceptions=True)
+            # With Serve's own timeout, a client that left meanwhile would put a traceback in the log.
+            async with asyncio.timeout(None if patient else REPLY_SECONDS):
+                return await self._handle.broadcast(method, *args).results_async(return_exceptions=True)
         except (RayError, RayServeException, TimeoutError):
             return []
