@@ -147,6 +147,18 @@ def test_edit_retry_and_undo_from_the_keyboard(page):
     expect(page.locator(".reply")).to_have_text(["Yes.", "No!"])
 
 
+def test_a_change_just_before_a_reload_is_kept(page):
+    ask(page, "@yes")
+    page.keyboard.press("ArrowUp")
+    page.keyboard.type(" or @no")
+    page.keyboard.press("Enter")
+    for shown in ["Yes.", "No!"] * 4:
+        expect(button(page, "Undo")).to_be_visible()
+        with page.expect_event("load"):
+            button(page, "Undo").evaluate("button => { location.reload(); button.click() }")
+        expect(page.locator(".reply")).to_have_text([shown])
+
+
 def test_settings_reach_the_model(page):
     button(page, "Think").click()
     button(page, "Settings").click()

@@ -24,6 +24,7 @@ async function transact(mode, work, tries = 2) {
   try {
     const transaction = (await (database ??= open())).transaction(STORES, mode);
     const request = work(Object.fromEntries(STORES.map((name) => [name, transaction.objectStore(name)])));
+    transaction.commit(); // Otherwise it waits for the page to hear of each request, and a reload meanwhile undoes it.
     return await new Promise((resolve, reject) => {
       transaction.oncomplete = () => resolve(request?.result);
       transaction.onabort = () => reject(transaction.error);
